@@ -1,0 +1,1 @@
+"""Private: tensors, labels and algebra that know nothing of TransformerLens."""

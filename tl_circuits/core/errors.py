@@ -1,0 +1,23 @@
+"""The one exception that users catch, and the checks of plain arguments."""
+
+from collections.abc import Collection
+from numbers import Integral
+from typing import Any
+
+
+class CircuitsError(ValueError):
+    """A request that cannot be answered correctly. The message names the cause and the remedy."""
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
+        raise CircuitsError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> None:
+    if not is_integer(value) or value < minimum:
+        raise CircuitsError(f"{name} must be a whole number, {minimum} or more; got {value!r}.")

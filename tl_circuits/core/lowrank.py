@@ -1,0 +1,40 @@
+"""Norms and eigenvalues of low-rank products, without forming them."""
+
+import torch
+from jaxtyping import Complex, Float
+from torch import Tensor
+
+from tl_circuits.core.devices import CPU, factorise
+from tl_circuits.core.errors import CircuitsError
+
+
+def reduce_outer(
+    inner: Float[Tensor, "... d_model d_head"], outer: Float[Tensor, "... n d_head"]
+) -> Float[Tensor, "... d_model rank"]:
+    """A thin `T` with `norm(A T) = norm(A inner outer^T)` for every `A`.
+
+    A Frobenius norm, unlike a spectrum, changes when factors are cycled. It does ignore the orthogonal
+    factor of `outer`'s QR decomposition, so only the triangular one is kept.
+    """
+    return inner @ factorise(lambda matrix: torch.linalg.qr(matrix, mode="r").R, outer).mT
+
+
+def unit(matrices: Float[Tensor, "... m n"]) -> Float[Tensor, "... m n"]:
+    """Each matrix over its Frobenius norm; zero stays zero."""
+    size = torch.linalg.matrix_norm(matrices, keepdim=True)
+    return matrices / size.where(size > 0, 1)
+
+
+def eigenvalues(matrices: Float[Tensor, "... n n"]) -> Complex[Tensor, "... n"]:
+    """Largest first. Small unsymmetric eigenproblems are quickest on the CPU, in one batch."""
+    on_cpu = matrices.to(CPU)
+    if not on_cpu.isfinite().all():
+        raise CircuitsError("The weights hold NaN or infinity, so they have no eigenvalues.")
+    values = torch.linalg.eigvals(on_cpu)
+    return values.gather(-1, values.abs().argsort(dim=-1, descending=True, stable=True)).to(matrices.device)
+
+
+def positivity(values: Complex[Tensor, "... n"]) -> Float[Tensor, "..."]:
+    """`Re sum(lambda) / sum(abs(lambda))`: 1 when all are positive, and 0 for a dead head."""
+    total = values.abs().sum(-1)
+    return values.real.sum(-1) / total.where(total != 0, 1)

@@ -1,0 +1,105 @@
+"""Tokens as ids and as text."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tl_circuits.core.errors import CircuitsError, is_integer
+
+Token = str | int
+TokensLike = Token | Iterable[Token]
+
+# Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def start_token(tokenizer: Any) -> int:
+    """The tokenizer's BOS, else its EOS, else id 0."""
+    ids = (getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
+    return next((id for id in ids if id is not None), 0)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    tokenizer: Any = None
+
+    @property
+    def start(self) -> int:
+        return start_token(self.tokenizer)
+
+    def text(self, id: int) -> str:
+        """What a token spells. Part of a UTF-8 character is written as `\\xe2`."""
+        if self.tokenizer is None:
+            return str(id)
+        piece = self.tokenizer.convert_ids_to_tokens(id) if id < self._spelt else None
+        if piece is None:
+            return f"<unused {id}>"
+        text = self.tokenizer.decode([id], clean_up_tokenization_spaces=False)
+        if "\ufffd" in text:
+            if match := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+                return f"\\x{match[1].lower()}"
+            if all(character in _BYTE_OF for character in piece):
+                return bytes(_BYTE_OF[c] for c in piece).decode("utf-8", "backslashreplace")
+        # SentencePiece drops the first space when it decodes.
+        return piece.replace("▁", " ") if piece.startswith("▁") else text
+
+    def texts(self, ids: Iterable[int]) -> list[str]:
+        ids = [int(id) for id in ids]
+        known = {id: self.text(id) for id in set(ids)}
+        return [known[id] for id in ids]
+
+    @cached_property
+    def _spelt(self) -> int:
+        return len(self.tokenizer)
+
+    def id(self, token: Any) -> int:
+        if isinstance(token, str):
+            return self._look_up(token)
+        token = token.tolist() if hasattr(token, "tolist") else token
+        if not is_integer(token):
+            raise CircuitsError(f"A token is a string or an id; got {token!r}.")
+        self.check_range(token, token)
+        return int(token)
+
+    def ids(self, tokens: Any) -> list[int]:
+        """One token or several."""
+        tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        if isinstance(tokens, str) or not isinstance(tokens, Iterable):
+            tokens = [tokens]
+        ids = [self.id(token) for token in tokens]
+        if not ids:
+            raise CircuitsError("The list of tokens is empty. Name at least one.")
+        return ids
+
+    def check_range(self, lowest: int, highest: int) -> None:
+        if lowest < 0 or highest >= self.size:
+            raise CircuitsError(
+                f"Token id {lowest if lowest < 0 else highest} is out of range: "
+                f"this model's ids run from 0 to {self.size - 1}."
+            )
+
+    def encode(self, text: str) -> list[int]:
+        if self.tokenizer is None:
+            raise CircuitsError(f"This model has no tokenizer to read {text[:40]!r} with. Pass token ids.")
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _look_up(self, token: str) -> int:
+        ids = self.encode(token)
+        if len(ids) == 1 and self.text(ids[0]) == token:
+            return self.id(ids[0])
+        spellings = self.texts(range(self.size))
+        if token in spellings:
+            return spellings.index(token)
+        near = difflib.get_close_matches(token, set(spellings), n=5, cutoff=0.5)
+        raise CircuitsError(
+            f"{token!r} is not a single token: it splits into {len(ids)} tokens, {self.texts(ids)!r}. "
+            + (f"Near tokens: {', '.join(map(repr, near))}. " if near else "")
+            + "Name one token, by its text or its id."
+        )
