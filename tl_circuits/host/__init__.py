@@ -1,0 +1,1 @@
+"""Private: the only importer of TransformerLens, and the home of every difference between its versions."""

@@ -1,0 +1,134 @@
+"""Attention-only models on whichever host is installed."""
+
+import inspect
+import warnings
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+import torch
+
+from tl_circuits.core.architecture import PRESETS, Architecture, Weights, initial_weights
+from tl_circuits.core.devices import CPU, choose_device
+from tl_circuits.core.errors import CircuitsError, check_choice
+from tl_circuits.host import library
+from tl_circuits.host.parameters import set_weights
+from tl_circuits.host.tokenizer import own_tokenizer
+
+# A native bridge accepts these and then does nothing.
+_IGNORED_BY_NATIVE = {
+    "use_attn_scale": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "use_local_attn": False,
+    "use_qk_norm": False,
+    "use_attn_result": False,
+    "use_split_qkv_input": False,
+}
+
+
+def attn_only_config(n_layers: int = 2, *, preset: str = "mini", **overrides: Any) -> Any:
+    """The config of the paper's design: no MLPs, shortformer positions, and LayerNorm.
+
+    It is a `HookedTransformerConfig` where TransformerLens has that class, else a `TransformerBridgeConfig`.
+    `preset` is `"mini"`, `"paper"` or `"paper-large"`, and `overrides` are fields of the config.
+    """
+    device = choose_device(overrides.pop("device", None))
+    architecture, extras = _split(n_layers, preset, overrides)
+    if not library.hooked_transformer() and architecture.rotary and not architecture.rotary_adjacent_pairs:
+        raise CircuitsError("TransformerLens 4 always turns adjacent pairs. Leave rotary_adjacent_pairs out.")
+    return _config(architecture, device, extras)
+
+
+def attn_only(
+    n_layers: int = 2,
+    *,
+    preset: str = "mini",
+    tokenizer: Any = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    **overrides: Any,
+) -> Any:
+    """A new, untrained attention-only model. One seed gives the same weights on every host.
+
+    It is a `HookedTransformer` where TransformerLens has that class, else a native `TransformerBridge`.
+    A `tokenizer` (or the name of one) sets the vocabulary's size. See `attn_only_config` for the rest.
+    """
+    if tokenizer is not None:
+        tokenizer = own_tokenizer(tokenizer)
+        if overrides.setdefault("d_vocab", len(tokenizer)) < len(tokenizer):
+            raise CircuitsError(
+                f"d_vocab={overrides['d_vocab']} is too small for a tokenizer of {len(tokenizer)} tokens. "
+                "Leave d_vocab out."
+            )
+    architecture, extras = _split(n_layers, preset, overrides)
+    return build(architecture, initial_weights(architecture, seed), tokenizer, choose_device(device), extras)
+
+
+def _split(n_layers: int, preset: str, overrides: dict[str, Any]) -> tuple[Architecture, dict[str, Any]]:
+    """The options that define the model, and those that only the host understands."""
+    check_choice("preset", preset, PRESETS)
+    names = {field.name for field in fields(Architecture)}
+    ours = {name: value for name, value in overrides.items() if name in names}
+    extras = {name: value for name, value in overrides.items() if name not in names}
+    if "dtype" in ours:
+        ours["dtype"] = str(ours["dtype"]).removeprefix("torch.")
+    if not extras.pop("attn_only", True):
+        raise CircuitsError("These models are attention-only. Build one with MLPs in TransformerLens itself.")
+    known = {name for cls in library.config_class().__mro__ for name in inspect.signature(cls).parameters}
+    for name, value in extras.items():
+        if name not in known:
+            raise CircuitsError(f"Unknown option {name!r}. The usual ones are {', '.join(sorted(names))}.")
+        if not library.hooked_transformer() and value != _IGNORED_BY_NATIVE.get(name, value):
+            raise CircuitsError(f"TransformerLens 4 would silently ignore {name}={value!r}. Leave it out.")
+    return Architecture(**{"n_layers": n_layers, **PRESETS[preset], **ours}), extras
+
+
+def _config(architecture: Architecture, device: torch.device, extras: dict[str, Any]) -> Any:
+    options = {name: value for name, value in asdict(architecture).items() if value is not None}
+    options |= {
+        "normalization_type": architecture.normalization_type,
+        "dtype": getattr(torch, architecture.dtype),
+        "d_vocab_out": architecture.d_vocab,
+        "attn_only": True,
+        "device": str(device),
+    }
+    if architecture.n_layers == 0 and not library.hooked_transformer():
+        options["init_mode"] = "xavier_normal"  # The default divides by the depth.
+    config = library.config_class()(**{**options, **extras, "seed": None})
+    config.seed = extras.get("seed")  # Given to the constructor, it reseeds the global generator.
+    return config
+
+
+def build(
+    architecture: Architecture,
+    weights: Weights,
+    tokenizer: Any,
+    device: torch.device,
+    extras: dict[str, Any] | None = None,
+) -> Any:
+    extras = {**(extras or {}), "init_weights": False}
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*HookedTransformer.*deprecated")
+        if hooked_transformer := library.hooked_transformer():
+            model = hooked_transformer(_config(architecture, device, extras), tokenizer=tokenizer)
+        else:
+            # The native bridge refuses a divisor of 1 in its config, but computes with any.
+            stated = replace(architecture, attn_scale=None) if architecture.divisor == 1 else architecture
+            config = _config(replace(stated, rotary_adjacent_pairs=True), device, extras)
+            model = library.bridge().boot_native(
+                config, tokenizer=tokenizer, device=device, dtype=config.dtype
+            )
+            for block in model.blocks:
+                library.unwrap(block.attn).scale = architecture.divisor
+            weights = _with_adjacent_pairs(architecture, weights)
+    set_weights(model, weights)
+    return model
+
+
+def _with_adjacent_pairs(architecture: Architecture, weights: Weights) -> Weights:
+    """Reorder queries' and keys' dimensions alike, which changes no score."""
+    rotary = architecture.rotary
+    if rotary is None or rotary.adjacent_pairs:
+        return weights
+    order = torch.arange(architecture.d_head, device=CPU)
+    order[: rotary.dims] = torch.arange(rotary.dims, device=CPU).view(2, -1).T.flatten()
+    return {name: w[..., order] if name.endswith(("_Q", "_K")) else w for name, w in weights.items()}

@@ -1,0 +1,103 @@
+"""The token matrix `X` [vocab, d_model]: each token as a reader of the residual stream sees it."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tl_circuits.core.devices import check_fits, tiles
+from tl_circuits.core.errors import CircuitsError, check_choice
+from tl_circuits.core.folded import Stream
+from tl_circuits.host.hooks import suspended
+from tl_circuits.host.view import View
+
+
+class Embedding:
+    """One `embedding` option for one model. Layer `n_layers` stands for the unembedding."""
+
+    def __init__(self, view: View, option: str = "auto") -> None:
+        check_choice("embedding", option, ("auto", "plain", "normed", "mlp0"))
+        if option == "mlp0" and not view.has_mlps:
+            raise CircuitsError("embedding='mlp0' needs a model with MLPs. Use 'auto', 'normed' or 'plain'.")
+        self.view, self.option = view, option
+
+    def kind(self, layer: int) -> str:
+        if self.option != "auto":
+            return self.option
+        return "mlp0" if self.view.has_mlps and layer > 0 else "normed"
+
+    def label(self, *layers: int) -> str:
+        kinds = list(dict.fromkeys(map(self.kind, sorted(layers)))) or [self.kind(0)]
+        return kinds[0] if len(kinds) == 1 else "normed in layer 0, then mlp0"
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if not self.view.has_mlps:
+            return ()
+        ignored = "every MLP but the first" if self.option in ("auto", "mlp0") else "every MLP"
+        return (f"This model has MLPs, and these figures ignore {ignored}. They describe direct paths only.",)
+
+    def seen(self, stream: Stream, layer: int) -> Stream:
+        """Embedded tokens as this layer's readers see them."""
+        kind = self.kind(layer)
+        if kind == "plain":
+            return self.view.written(stream)
+        return self.view.first_norm.bare(stream + self._first_mlp(stream) if kind == "mlp0" else stream)
+
+    def rows(self, ids: Int[Tensor, "..."] | slice, layer: int) -> Float[Tensor, "... d_model"]:
+        return self.seen(self.view.take(self.view.raw_W_E[ids]), layer)
+
+    def tiles(self) -> Iterator[slice]:
+        return tiles(self.view.vocabulary.size, self.view.d_model, self.view.device)
+
+    def _fill(self, out: Float[Tensor, "n d_model"], ids: Int[Tensor, " n"], layer: int) -> None:
+        for part in tiles(len(ids), self.view.d_model, self.view.device):
+            out[part] = self.rows(ids[part], layer)
+
+    def matrix(self, layer: int, ids: Int[Tensor, " n"] | None = None) -> Float[Tensor, "n d_model"]:
+        """Many rows of `X`, or all of them, with no larger temporaries."""
+        view = self.view
+        ids = torch.arange(view.vocabulary.size, device=view.device) if ids is None else ids
+        n_bytes = len(ids) * view.d_model * view.dtype.itemsize
+        check_fits("The token matrix", n_bytes, view.device, "Move the model to a larger device.")
+        matrix = torch.empty(len(ids), view.d_model, dtype=view.dtype, device=view.device)
+        self._fill(matrix, ids, layer)
+        return matrix
+
+    def by_layer(
+        self, layers: Iterable[int], ids: Int[Tensor, " n"]
+    ) -> Iterator[tuple[int, Float[Tensor, "n d_model"]]]:
+        """Each layer with these rows of its `X`. One matrix is held, and refilled when the kind changes."""
+        kind, matrix = None, None
+        for layer in layers:
+            if matrix is None:
+                matrix = self.matrix(layer, ids)
+            elif self.kind(layer) != kind:
+                self._fill(matrix, ids, layer)
+            kind = self.kind(layer)
+            yield layer, matrix
+
+    def times(self, reader: Float[Tensor, "d_model n"], layer: int) -> Float[Tensor, "vocab n"]:
+        """`X @ reader`, without holding `X`."""
+        return torch.cat([self.rows(part, layer) @ reader for part in self.tiles()])
+
+    @cached_property
+    def _first_mlp(self) -> Callable[[Stream], Stream]:
+        view, block = self.view, self.view.model.blocks[0]
+        norm = view.norm(getattr(block, "ln2", None) or block.ln1)
+        mlp = block.mlp
+        if any(p.dtype != view.dtype or p.device != view.device for p in mlp.parameters()):
+            with suspended(view.model):
+                mlp = copy.deepcopy(mlp).to(view.device, view.dtype)
+
+        def apply(stream: Stream) -> Stream:
+            x = norm.bare(stream)
+            x = x if norm.gain is None else x * norm.gain
+            x = x if norm.bias is None else x + norm.bias
+            with suspended(view.model):
+                return mlp(x.reshape(1, -1, view.d_model)).reshape(stream.shape)
+
+        return apply

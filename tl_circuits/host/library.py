@@ -1,0 +1,57 @@
+"""TransformerLens's classes, imported on first use because the import takes seconds."""
+
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+
+@cache
+def hooked_transformer() -> Any:
+    """The `HookedTransformer` class, or None from 4.0 on."""
+    try:
+        from transformer_lens import HookedTransformer
+    except ImportError:
+        return None
+    return HookedTransformer
+
+
+@cache
+def bridge() -> Any:
+    """The `TransformerBridge` class, or None before 3.0."""
+    try:
+        from transformer_lens.model_bridge import TransformerBridge
+    except ImportError:
+        return None
+    return TransformerBridge
+
+
+def config_class() -> Any:
+    if hooked_transformer():
+        from transformer_lens import HookedTransformerConfig
+
+        return HookedTransformerConfig
+    from transformer_lens.config import TransformerBridgeConfig
+
+    return TransformerBridgeConfig
+
+
+def factored(left: Tensor, right: Tensor, **conventions: Any) -> Any:
+    from transformer_lens import FactoredMatrix
+
+    matrix = FactoredMatrix(left, right)
+    matrix.conventions = conventions
+    return matrix
+
+
+def is_bridge(model: Any) -> bool:
+    return any(cls.__name__ == "TransformerBridge" for cls in type(model).__mro__)
+
+
+def is_native(model: Any) -> bool:
+    return is_bridge(model) and type(model.original_model).__name__ == "NativeModel"
+
+
+def unwrap(module: Any) -> Any:
+    """The module that a bridge component stands for."""
+    return getattr(module, "original_component", module)

@@ -1,0 +1,25 @@
+"""What we know of a model that we trained or loaded, beyond its weights."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+# An attribute survives `copy.deepcopy`, and stays out of the config and the state dict.
+_ATTRIBUTE = "_tl_circuits_provenance"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    name: str | None = None
+    counts: Tensor | None = None
+    tokenizer: Any = None  # The corpus's, for a model built without one: hosts can't take one later.
+    training: dict[str, Any] = field(default_factory=dict)
+
+
+def provenance(model: Any) -> Provenance:
+    return vars(model).get(_ATTRIBUTE) or Provenance()
+
+
+def set_provenance(model: Any, known: Provenance) -> None:
+    vars(model)[_ATTRIBUTE] = known
