@@ -1,0 +1,141 @@
+"""The paper's own figures."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from plotly.subplots import make_subplots
+
+from tl_circuits.core.heads import Head
+from tl_circuits.pictures.style import BLUE, GREEN, GREY, ORANGE, RED, Figure, blank, finish
+
+_DECADES = 3
+
+
+def eigenvalue_panels(heads: Mapping[str, NDArray[np.complex128]], *, title: str) -> Figure:
+    """Each head's eigenvalues in the complex plane, at their true angle and a logarithmic radius."""
+    columns = min(4, len(heads))
+    rows = -(-len(heads) // columns)
+    figure = make_subplots(
+        rows, columns, subplot_titles=list(heads), horizontal_spacing=0.02, vertical_spacing=0.2 / rows
+    )
+    largest = max(float(np.abs(values).max()) for values in heads.values()) or 1.0
+    rings = np.exp(1j * np.append(np.linspace(0, 2 * np.pi, 49), np.nan))
+    rings = np.concatenate([rings * radius for radius in range(1, _DECADES + 1)]).astype(np.complex64)
+    for index, (name, values) in enumerate(heads.items()):
+        radii = np.log10(np.clip(np.abs(values) / largest, 10.0**-_DECADES, 1)) + _DECADES
+        points = radii * np.exp(1j * np.angle(values))
+        place = {"row": index // columns + 1, "col": index % columns + 1}
+        ring_style = {"color": "#DDE1E6", "width": 1}
+        figure.add_scatter(
+            x=rings.real, y=rings.imag, mode="lines", line=ring_style, hoverinfo="skip", **place
+        )
+        figure.add_scatter(
+            x=points.real,
+            y=points.imag,
+            mode="markers",
+            marker={"size": 5, "color": [BLUE if value.real >= 0 else RED for value in values]},
+            hovertext=[f"{name}: {value.real:.3g} {value.imag:+.3g}i" for value in values],
+            hoverinfo="text",
+            **place,
+        )
+        figure.update_yaxes(scaleanchor=f"x{index + 1}" if index else "x", **place)
+    for update in (figure.update_xaxes, figure.update_yaxes):
+        update(
+            range=[-3.2, 3.2],
+            showticklabels=False,
+            showgrid=False,
+            zerolinecolor="#C4C9D0",
+            constrain="domain",
+        )
+    figure.update_annotations(font_size=11)
+    figure.update_xaxes(title_text="real", title_font_size=11, title_standoff=2, row=rows)
+    figure.update_yaxes(title_text="imaginary", title_font_size=11, title_standoff=2, col=1)
+    finish(figure, title, height=120 + 150 * rows)
+    subtitle = f"Log radius: rings at {largest / 100:.2g}, {largest / 10:.2g} and {largest:.2g}"
+    return figure.update_layout(showlegend=False, title_subtitle_text=subtitle, margin={"t": 84, "l": 24})
+
+
+def positivity_plane(
+    labels: Sequence[str], qk: Sequence[float], ov: Sequence[float], *, title: str
+) -> Figure:
+    figure = blank().add_scatter(
+        x=list(ov),
+        y=list(qk),
+        mode="markers",
+        marker={"size": 11, "opacity": 0.75, "color": BLUE},
+        hovertext=list(labels),
+        hovertemplate="%{hovertext}<br>OV %{x:.2f}<br>QK %{y:.2f}<extra></extra>",
+    )
+    figure.add_shape(
+        type="rect",
+        x0=0.7,
+        y0=0.7,
+        x1=1.08,
+        y1=1.08,
+        fillcolor=GREEN,
+        opacity=0.12,
+        line_width=0,
+        layer="below",
+    )
+    # Heads in the corner sit on top of one another, so neighbours share one label.
+    clusters: dict[tuple[int, int], list[int]] = {}
+    for index, (x, y) in enumerate(zip(ov, qk, strict=True)):
+        clusters.setdefault((round(x * 2.5 - 0.01), round(y * 5)), []).append(index)
+    for members in clusters.values() if len(labels) <= 32 else ():
+        x, y = (float(np.mean([axis[i] for i in members])) for axis in (ov, qk))
+        text = "<br>".join(
+            ", ".join(labels[i] for i in members[at : at + 3]) for at in range(0, len(members), 3)
+        )
+        anchor, shift = ("right", -10) if x > 0 else ("left", 10)
+        figure.add_annotation(
+            x=x, y=y, text=text, showarrow=False, xanchor=anchor, xshift=shift, font_size=11
+        )
+    for update in (figure.update_xaxes, figure.update_yaxes):
+        update(range=[-1.12, 1.12], zerolinecolor="#C4C9D0")
+    return finish(figure, title, x="OV positivity (copying)", y="QK positivity (matching)", height=440)
+
+
+def composition_diagram(
+    n_layers: int, n_heads: int, edges: Sequence[tuple[str, Head, Head, float]], *, title: str
+) -> Figure:
+    """Heads as nodes. An edge is (kind, source, target, score), and a higher score draws it thicker."""
+    figure = blank()
+    strongest = max((score for *_, score in edges), default=1.0)
+    for kind, colour, dash, shift in (
+        ("Q", ORANGE, "dash", -0.1),
+        ("K", BLUE, "solid", 0),
+        ("V", GREEN, "dot", 0.1),
+    ):
+        line = {"color": colour, "dash": dash}
+        figure.add_scatter(x=[None], y=[None], mode="lines", line=line, name=kind, legendgroup=kind)
+        for _, source, target, score in (edge for edge in edges if edge[0] == kind):
+            figure.add_scatter(
+                x=np.linspace(source.head, target.head + shift, 5),
+                y=np.linspace(source.layer, target.layer, 5),
+                mode="lines",
+                line={**line, "width": 0.5 + 4.5 * score / strongest},
+                opacity=0.25 + 0.7 * score / strongest,
+                hovertext=f"{source} → {target}<br>{kind}-composition {score:.3f}",
+                hoverinfo="text",
+                legendgroup=kind,
+                showlegend=False,
+            )
+    heads = [Head(layer, head) for layer in range(n_layers) for head in range(n_heads)]
+    figure.add_scatter(
+        x=[head.head for head in heads],
+        y=[head.layer for head in heads],
+        mode="markers+text",
+        marker={
+            "size": 24 if n_layers <= 12 else 16,
+            "color": "white",
+            "line": {"color": GREY, "width": 1.5},
+        },
+        text=[str(head.head) for head in heads],
+        hovertext=list(map(str, heads)),
+        hoverinfo="text",
+        showlegend=False,
+    )
+    figure.update_xaxes(showgrid=False, zeroline=False, showticklabels=False)
+    figure.update_yaxes(dtick=1, showgrid=False, zeroline=False)
+    return finish(figure, title, x="head", y="layer", height=min(900, 280 + 36 * n_layers))

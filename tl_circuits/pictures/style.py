@@ -1,0 +1,54 @@
+"""One look for every figure."""
+
+import html
+from typing import Any
+
+import plotly.graph_objects as go
+import plotly.offline
+
+from tl_circuits.core.text import visible
+
+# Okabe and Ito's colours, and blue against red, can be told apart with any common colour blindness.
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = COLOURS = (
+    *("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8A8F98"),
+)
+SIGNED, UNSIGNED = "RdBu", "Blues"
+
+Figure = Any
+
+
+def token_label(token: str) -> str:
+    """Plotly reads labels as HTML, and dollars as TeX."""
+    return html.escape(visible(token), quote=False).replace("$", "&#36;")
+
+
+def finish(figure: Figure, title: str, *, x: str = "", y: str = "", height: int = 380) -> Figure:
+    figure.update_layout(
+        template="plotly_white",
+        title={
+            "text": html.escape(title, quote=False),
+            "font": {"size": 14},
+            "x": 0.01,
+            "y": 1,
+            "pad": {"t": 12},
+        },
+        title_yanchor="top",
+        colorway=COLOURS,
+        height=height,
+        margin={"l": 50, "r": 16, "t": 68, "b": 45},
+        font={"size": 12},
+        legend={"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+    )
+    if x:
+        figure.update_xaxes(title_text=x, automargin=True)
+    if y:
+        figure.update_yaxes(title_text=y, automargin=True)
+    return figure
+
+
+def blank() -> Figure:
+    return go.Figure()
+
+
+def plotly_library() -> str:
+    return str(plotly.offline.get_plotlyjs())

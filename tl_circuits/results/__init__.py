@@ -1,0 +1,1 @@
+"""Private: the result types. Their public names are exported by `tl_circuits`."""

@@ -1,0 +1,45 @@
+"""Attention patterns to look at."""
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.pictures import charts
+from tl_circuits.pictures.attention import attention_html
+from tl_circuits.results.scores import TokenPairs
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AttentionView(TokenPairs):
+    """Patterns [batch, head, destination, source]. A notebook shows the first sequence with circuitsvis."""
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self._axes[1]["head"])
+
+    def _patterns(self, row: int) -> Any:
+        if not 0 <= row < len(self.tensor):
+            raise CircuitsError(f"There is no row {row}: the input has {len(self.tensor)}, counted from 0.")
+        length = int(self.tensor[row, 0, :, 0].isfinite().sum())
+        return self.tensor[row, :, :length, :length].cpu()
+
+    def html(self, row: int = 0) -> str:
+        """One sequence's circuitsvis view, which needs no network."""
+        return self._html(row, with_library=True)
+
+    def _html(self, row: int, *, with_library: bool) -> str:
+        patterns = self._patterns(row).nan_to_num()
+        tokens = self._tokens[row][: patterns.shape[-1]]
+        return attention_html(tokens, self.labels, patterns.numpy(), with_library=with_library)
+
+    def _repr_html_(self) -> str:
+        return f"<div><b>{html.escape(self.title)}</b>{self.html()}</div>"
+
+    def plot(self, index: int = 0) -> Any:
+        """A heat map of the first sequence, for the head at `index` of `labels`."""
+        pattern = self._patterns(0)[index]
+        tokens, title = self._labels(range(len(pattern))), f"{self.title}: {self.labels[index]}"
+        return charts.heatmap(
+            pattern.numpy(), tokens, tokens, title=title, x="source", y="destination", unit="attention"
+        )

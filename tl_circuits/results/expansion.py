@@ -1,0 +1,84 @@
+"""A quantity written as a sum of labelled terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from tl_circuits.core.devices import CPU
+from tl_circuits.core.errors import CircuitsError, check_choice
+from tl_circuits.pictures import charts
+from tl_circuits.results.base import Result
+from tl_circuits.results.scores import counting_axis, tidy, with_tokens
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Expansion(Result):
+    """Terms along the first axis, whose sum is the quantity itself.
+
+    `top` ranks terms by `size`, their root mean square. For attention scores that is taken about each
+    destination's mean, since the softmax ignores a constant. `expansion[label]` is one term's tensor.
+    """
+
+    _terms: pd.DataFrame  # The `term` label, and what the terms can be grouped by.
+    _tokens: Sequence[Sequence[str]]
+    _ids: Tensor
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self._terms["term"])
+
+    @property
+    def _of_attention(self) -> bool:
+        return self.tensor.ndim == 4
+
+    def __getitem__(self, label: str) -> Tensor:
+        if label not in self.labels:
+            raise CircuitsError(
+                f"There is no term {label!r}. They are named like {self.labels[:3]}; see .labels."
+            )
+        return self.tensor[self.labels.index(label)]
+
+    @property
+    def df(self) -> pd.DataFrame:
+        places = ("destination", "source") if self._of_attention else ("position",)
+        axes = [
+            counting_axis(name, size)
+            for name, size in zip(("batch", *places), self.tensor.shape[1:], strict=True)
+        ]
+        frame = tidy([self._terms.to_dict("list"), *axes], {"value": self.tensor})
+        at = {place: place for place in places} if self._of_attention else {"current": "position"}
+        return with_tokens(frame, self._tokens, self._ids, **at)
+
+    def by(self, grouping: str) -> "Expansion":
+        """Add up terms by `"order"`; logits also by the last head's `"layer"`, scores by `"query"` or `"key"`."""
+        check_choice("The grouping", grouping, [name for name in self._terms.columns if name != "term"])
+        codes, keys = pd.factorize(self._terms[grouping].astype(object))
+        # Numbered groups rise; the others keep their place before or after them.
+        first_number = next((i for i, key in enumerate(keys) if not isinstance(key, str)), 0)
+        order = sorted(
+            range(len(keys)),
+            key=lambda i: ((i > first_number) * 2, i) if isinstance(keys[i], str) else (1, keys[i]),
+        )
+        groups = torch.tensor(codes, device=CPU).to(self.tensor.device)
+        sums = self.tensor.new_zeros(len(keys), *self.tensor.shape[1:]).index_add_(0, groups, self.tensor)
+        names = [keys[i] if isinstance(keys[i], str) else f"{grouping} {keys[i]}" for i in order]
+        terms = pd.DataFrame({"term": names, grouping: [keys[i] for i in order]})
+        return replace(self, title=f"{self.title}, by {grouping}", tensor=sums[order], _terms=terms)
+
+    def _ranked(self) -> pd.DataFrame:
+        varying = self.tensor - self.tensor.nanmean(-1, keepdim=True) if self._of_attention else self.tensor
+        summary = self._terms.assign(
+            mean=self.tensor.flatten(1).nanmean(1).tolist(),
+            size=varying.square().flatten(1).nanmean(1).sqrt().tolist(),
+        )
+        return summary.sort_values("size", ascending=False, kind="stable")
+
+    def plot(self) -> Any:
+        rows = self._ranked().head(16)
+        value, unit = ("size", "spread of the score") if self._of_attention else ("mean", "mean logit")
+        labels = [label.replace("->", "→") for label in rows["term"]]
+        return charts.bars(labels, rows[value], title=self.title, of="term", unit=unit)

@@ -1,0 +1,152 @@
+"""Results that are a labelled grid of numbers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from tl_circuits.core.heads import HeadGrid, HeadLike
+from tl_circuits.pictures import charts
+from tl_circuits.pictures.style import token_label
+from tl_circuits.results.base import Result
+
+# An axis gives each of its places a value in one or more columns. The last column names it in plots.
+Axis = Mapping[str, Sequence[Any]]
+
+
+def head_axis(grid: HeadGrid, name: str = "head") -> Axis:
+    """The tensor's layer and head dimensions together."""
+    layer = "layer" if name == "head" else f"{name}_layer"
+    return {layer: [head.layer for head in grid.all()], name: [str(head) for head in grid.all()]}
+
+
+def counting_axis(name: str, size: int) -> Axis:
+    return {name: range(size)}
+
+
+def _size(axis: Axis) -> int:
+    return len(next(iter(axis.values())))
+
+
+def tidy(axes: Sequence[Axis], values: Mapping[str, Tensor]) -> pd.DataFrame:
+    """A row for each cell where the first of `values` is a number."""
+    first = next(iter(values.values()))
+    flat = {name: value.expand_as(first).flatten().cpu().numpy() for name, value in values.items()}
+    kept = np.flatnonzero(~np.isnan(next(iter(flat.values()))))
+    places = np.unravel_index(kept, [max(_size(axis), 1) for axis in axes])
+    labels = {
+        name: pd.Series(list(column)).to_numpy()[place]
+        for axis, place in zip(axes, places, strict=True)
+        for name, column in axis.items()
+    }
+    return pd.DataFrame(labels | {name: value[kept] for name, value in flat.items()})
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Scores(Result):
+    """A number for each head, pair of heads, or other cell of a grid."""
+
+    _axes: tuple[Axis, ...]
+    _value: str = "score"
+    _unit: str = "score"
+    _extras: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def df(self) -> pd.DataFrame:
+        return tidy(self._axes, {self._value: self.tensor, **self._extras})
+
+    def _ranked(self) -> pd.DataFrame:
+        return self.df.sort_values(self._value, ascending=False, kind="stable")
+
+    def plot(self) -> Any:
+        if "standard_error" in self._extras:
+            rows = self.df.sort_values(self._value, key=abs, ascending=False).head(24)
+            errors = rows["standard_error"]
+            return charts.bars(
+                list(rows["head"]),
+                rows[self._value],
+                errors=errors,
+                title=self.title,
+                of="head",
+                unit=self._unit,
+            )
+        axes = self._axes
+        if len(axes) == 1:
+            axes = counting_axis("layer", len(self.tensor)), counting_axis("head", self.tensor.shape[1])
+        (y, rows), (x, columns) = (list(axis.items())[-1] for axis in axes[-2:])
+        values = self.tensor.reshape(-1, len(rows), len(columns))[0].cpu().numpy()
+        used = ~np.isnan(values)
+        return charts.heatmap(
+            values[used.any(1)][:, used.any(0)],
+            [label for label, keep in zip(self._labels(rows), used.any(1), strict=True) if keep],
+            [label for label, keep in zip(self._labels(columns), used.any(0), strict=True) if keep],
+            title=self.title + " (first sequence)" * (len(axes) > 2 and len(self.tensor) > 1),
+            x=x,
+            y=y,
+            unit=self._unit,
+        )
+
+    def _labels(self, column: Sequence[Any]) -> list[str]:
+        return [str(label) for label in column]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Composition(Scores):
+    """Scores [source layer, source head, target layer, target head].
+
+    `df` also has the `raw` score, and the source's `rank` among everything that its target reads.
+    """
+
+    baseline: float
+
+    @property
+    def df(self) -> pd.DataFrame:
+        frame = super().df
+        return frame.assign(rank=frame.groupby("target")["score"].rank("first", ascending=False).astype(int))
+
+    def sources(self, head: HeadLike, k: int = 5) -> pd.DataFrame:
+        """What `head` reads most."""
+        frame = self._ranked()
+        target = HeadGrid(*self.tensor.shape[:2]).one(head)
+        return frame[frame["target"] == str(target)].head(k).reset_index(drop=True)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PositionPreferences(Scores):
+    """Attention [layer, head, offset], where offset 1 is the previous token.
+
+    `positional` [layer, head] is the share of a head's departure from even attention that the offset
+    alone explains, and over a half marks it `mostly_positional`. `top` has a row for each head.
+    """
+
+    positional: Tensor
+
+    def _ranked(self) -> pd.DataFrame:
+        return super()._ranked().drop_duplicates("head")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TokenPairs(Scores):
+    """Values [batch, destination, source] for the positions of an input."""
+
+    _tokens: Sequence[Sequence[str]]
+    _ids: Tensor
+
+    @property
+    def df(self) -> pd.DataFrame:
+        return with_tokens(super().df, self._tokens, self._ids, destination="destination", source="source")
+
+    def _labels(self, column: Sequence[Any]) -> list[str]:
+        return [f"{token_label(self._tokens[0][position])} {position}" for position in column]
+
+
+def with_tokens(frame: pd.DataFrame, tokens: Sequence[Sequence[str]], ids: Tensor, **at: str) -> pd.DataFrame:
+    """Add `<name>_token` and its id for each `name=column of positions`."""
+    texts, numbers = np.array(tokens, dtype=object), ids.cpu().numpy()
+    for name, column in at.items():
+        place = frame["batch"].to_numpy(int), frame[column].to_numpy(int)
+        frame = frame.assign(**{f"{name}_token": texts[place], f"{name}_token_id": numbers[place]})
+    return frame

@@ -1,0 +1,132 @@
+"""Results that are a list of rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from tl_circuits.core.devices import CPU
+from tl_circuits.core.text import visible
+from tl_circuits.pictures import charts
+from tl_circuits.pictures.style import token_label
+from tl_circuits.results.base import Result, readable, token_columns
+
+_MOST_BARS = 24
+
+
+def columns_of(frame: pd.DataFrame, columns: str | list[str], like: Tensor) -> Tensor:
+    return torch.tensor(frame[columns].to_numpy(float), dtype=like.dtype, device=CPU).to(like.device)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Table(Result):
+    """Rows with a main value each. A token column has a twin, `<column>_id`, since two ids can print alike."""
+
+    _frame: pd.DataFrame
+    _value: str
+    _unit: str
+    _label: str  # A row's name in plots, as a format string over its columns.
+    _of: str
+    _in_order: bool = False  # Whether to show the rows as they come, rather than best first.
+
+    @property
+    def df(self) -> pd.DataFrame:
+        return self._frame.copy()
+
+    def _ranked(self) -> pd.DataFrame:
+        return self._frame.sort_values(self._value, ascending=False, kind="stable")
+
+    def _shown(self) -> pd.DataFrame:
+        return readable(self._frame if self._in_order else self._ranked())
+
+    def plot(self) -> Any:
+        rows = (self._frame if self._in_order else self._ranked()).head(_MOST_BARS)
+        named = rows.assign(**{column: rows[column].map(token_label) for column in token_columns(rows)})
+        labels = [self._label.format(**row) for row in named.to_dict("records")]
+        errors = rows.get("standard_error")
+        return charts.bars(
+            labels, rows[self._value], errors=errors, title=self.title, of=self._of, unit=self._unit
+        )
+
+
+def _listed(rows: pd.DataFrame, token: str, value: str) -> str:
+    rows = rows.drop_duplicates(f"{token}_id")
+    return "  ".join(
+        f"{visible(text)} ({number:.1f})" for text, number in zip(rows[token], rows[value], strict=True)
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Bigrams(Table):
+    """Logits [token, k] of the direct path.
+
+    With a corpus, `divergence` is the mean KL divergence from its counted bigrams to the table, `loss` is
+    the table's loss on its held-out part, and `bigram_loss` a smoothed bigram model's. All are in nats.
+    """
+
+    divergence: float | None = None
+    loss: float | None = None
+    bigram_loss: float | None = None
+
+    def _shown(self) -> pd.DataFrame:
+        backward = self.conventions["direction"] == "backward"
+        given, listed = ("next", "token") if backward else ("token", "next")
+        groups = self._frame.groupby(f"{given}_id", sort=False)
+        rows = [(visible(group[given].iloc[0]), _listed(group, listed, "logit")) for _, group in groups]
+        return pd.DataFrame(
+            rows, columns=["token", "predicted by (logit)" if backward else "predicts (logit)"]
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SkipTrigrams(Table):
+    """Triples `[source] ... [destination] -> [out]`; `tensor` is [row, (qk, ov)].
+
+    It prints as the paper does: a source, its top destinations, and its top outs.
+    """
+
+    def _shown(self) -> pd.DataFrame:
+        groups = self._frame.groupby(["head", "source_id"], sort=False)
+        rows = [
+            (head, visible(g["source"].iloc[0]), _listed(g, "destination", "qk"), _listed(g, "out", "ov"))
+            for (head, _), g in groups
+        ]
+        frame = pd.DataFrame(rows, columns=["head", "source", "destinations (qk)", "outs (ov)"])
+        # Each head's best source first, so that a short preview shows them all.
+        return frame.iloc[frame.groupby("head").cumcount().argsort(kind="stable")]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SkipTrigramBugs(Table):
+    """Crossed triples, each with its `cost` in nats a token of held-out text.
+
+    `cost` is what repairing all of them saves. `control_cost` is what the same edit saves when made to the
+    true triples that force them, and should be negative.
+    """
+
+    cost: float
+    cost_error: float
+    control_cost: float
+    control_error: float
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CopyingScores(Table):
+    """Measures [head, (positivity, diagonal, top_1, top_k, suppression)].
+
+    `random` gives each measure's mean and standard deviation for heads with random weights.
+    """
+
+    random: pd.DataFrame
+
+    def plot(self) -> Any:
+        mean, spread = self.random.loc["positivity"]
+        return charts.histogram(
+            list(self._frame["head"]),
+            self._frame["positivity"],
+            (mean - 2 * spread, mean + 2 * spread),
+            title=self.title,
+            unit="OV eigenvalue positivity",
+        )
