@@ -1,0 +1,123 @@
+"""QK and OV circuits, kept factored.
+
+    QK circuit = X W_Q W_K^T X^T   [destination, source]
+    OV circuit = X W_V W_O W_U     [source, out]
+
+Through earlier heads, `X` becomes `X OV_a OV_b ...` on that side.
+"""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tl_circuits.core.devices import check_fits, working_dtype
+from tl_circuits.core.errors import CircuitsError, check_choice, check_count
+from tl_circuits.core.heads import HeadLike, HeadsLike, Path
+from tl_circuits.core.topk import top_k
+from tl_circuits.host.embedding import Embedding
+from tl_circuits.host.library import factored
+from tl_circuits.host.support import Part, read
+from tl_circuits.host.view import View
+
+
+def through(view: View, path: Path, reader: Float[Tensor, "... d_model n"]) -> Float[Tensor, "... d_model n"]:
+    """`OV_a OV_b ... reader`: the reader as seen from before these heads."""
+    for layer, head in reversed(path):
+        attention = view.attention(layer)
+        reader = attention.V.W[head] @ (attention.W_O[head] @ reader)
+    return reader
+
+
+def offset_convention(view: View, offset: int) -> dict[str, int]:
+    check_count("offset", offset, minimum=0)
+    if view.rotary is None and offset:
+        raise CircuitsError(f"offset= applies to rotary positions, and this model's are {view.positions}.")
+    return {"offset": offset} if view.rotary else {}
+
+
+def parts_for(*vias: Any) -> tuple[Part, ...]:
+    return ("qk", "embed") if all(via is None for via in vias) else ("qk", "embed", "ov")
+
+
+def qk_circuit(
+    model: Any,
+    head: HeadLike,
+    *,
+    query_via: HeadsLike | None = None,
+    key_via: HeadsLike | None = None,
+    embedding: str = "auto",
+    offset: int = 0,
+) -> Any:
+    """`FactoredMatrix` [destination, source] of how much a head's query matches its key, unscaled.
+
+    `query_via` and `key_via` give the term in which that side reads what earlier heads wrote. Under
+    rotary positions the source lies `offset` places back. The matrix's `conventions` records both options.
+    """
+    view = read(model, *parts_for(query_via, key_via))
+    layer, index = view.heads.one(head)
+    query_path, key_path = (view.heads.path(via, head) for via in (query_via, key_via))
+    X, conventions = Embedding(view, embedding), offset_convention(view, offset)
+    attention = view.attention(layer)
+    queries = X.times(
+        through(view, query_path[:-1], attention.turn(attention.Q.W[index], offset)), query_path[0].layer
+    )
+    keys = X.times(through(view, key_path[:-1], attention.K.W[index]), key_path[0].layer)
+    return factored(queries, keys.T, embedding=X.label(query_path[0].layer, key_path[0].layer), **conventions)
+
+
+def ov_circuit(model: Any, head: HeadLike, *, via: HeadsLike | None = None, embedding: str = "auto") -> Any:
+    """`FactoredMatrix` [source, out] of what attending to a source adds to each logit.
+
+    `via` names the earlier heads of a virtual head, first to last.
+    """
+    view = read(model, "ov", "embed", "unembed")
+    layer, index = view.heads.one(head)
+    path, X, attention = view.heads.path(via, head), Embedding(view, embedding), view.attention(layer)
+    values = X.times(through(view, path[:-1], attention.V.W[index]), path[0].layer)
+    return factored(values, view.unembedding.table(attention.W_O[index]), embedding=X.label(path[0].layer))
+
+
+def virtual_weights(
+    model: Any, writer: HeadLike, reader: HeadLike, kind: str | None = None, *, embedding: str = "auto"
+) -> Any:
+    """`FactoredMatrix` of the channel from a writer to a later reader, through the residual stream.
+
+    `writer` is `"embedding"` (rows are tokens) or a head (rows are its `z`). `reader` is `"unembedding"`
+    (columns are tokens), or a head with `kind` `"Q"`, `"K"` or `"V"`.
+    """
+    from_tokens, to_tokens = writer in ("embedding", "embed"), reader in ("unembedding", "unembed")
+    check_choice("kind", kind, (None, "U") if to_tokens else ("Q", "K", "V"))
+    reads: Part = "unembed" if to_tokens else "ov" if kind == "V" else "qk"
+    view = read(model, "embed" if from_tokens else "ov", reads)
+    path = view.heads.path(
+        *([view.heads.one(h)] for h, skip in ((writer, from_tokens), (reader, to_tokens)) if not skip)
+    )
+    X = Embedding(view, embedding)
+    layer = view.heads.n_layers if to_tokens else path[-1].layer
+    if to_tokens:
+        right = view.unembedding.directions(slice(None)).sub_(view.unembedding.mean_direction).T
+    else:
+        right = view.attention(layer).reader(str(kind)).W[path[-1].head].clone()
+    if from_tokens:
+        return factored(X.matrix(layer), right, embedding=X.label(layer))
+    return factored(view.attention(path[0].layer).W_O[path[0].head].clone(), right)
+
+
+def top_entries(circuit: Any, k: int) -> tuple[Float[Tensor, "... rows k"], Int[Tensor, "... rows k"]]:
+    """`circuit.AB.topk(k)` without forming the product: the same up to rounding and the order of ties."""
+    if not (hasattr(circuit, "A") and hasattr(circuit, "B")):
+        raise CircuitsError(
+            f"top_entries takes a FactoredMatrix, such as ov_circuit gives; got {type(circuit).__name__}."
+        )
+    check_count("k", k)
+    A, B = (factor.detach().to(working_dtype(circuit.A.dtype)) for factor in (circuit.A, circuit.B))
+    if k > B.shape[-1]:
+        raise CircuitsError(f"k={k} is more than the circuit's {B.shape[-1]} columns.")
+    check_fits("The answer", A.shape[:-1].numel() * k * (8 + A.element_size()), A.device, "Lower k.")
+    if not (A.isfinite().all() and B.isfinite().all()):
+        raise CircuitsError("The circuit holds NaN or infinity, so its entries have no order.")
+    pairs = zip(A.reshape(-1, *A.shape[-2:]), B.reshape(-1, *B.shape[-2:]), strict=True)
+    values, ids = zip(*(top_k(rows, columns.T, k) for rows, columns in pairs), strict=True)
+    return torch.stack(values).view(*A.shape[:-1], k), torch.stack(ids).view(*A.shape[:-1], k)

@@ -1,0 +1,80 @@
+"""Where heads look when the tokens give them no reason.
+
+Each head's QK circuit, positions included, is applied to embedded tokens drawn at their frequencies, and
+the attention is averaged by offset. No other layer runs, so composition plays no part.
+"""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_circuits.core.devices import CPU, generator
+from tl_circuits.core.errors import check_count
+from tl_circuits.core.folded import causal_softmax
+from tl_circuits.host.embedding import Embedding
+from tl_circuits.host.frequencies import frequencies
+from tl_circuits.host.support import read
+from tl_circuits.results.scores import PositionPreferences, counting_axis, head_axis
+
+_SAMPLES = 16
+
+
+def by_offset(
+    patterns: Float[Tensor, "sample head destination source"],
+) -> tuple[Float[Tensor, "head offset"], Float[Tensor, " head"]]:
+    """Mean attention by offset, and the share of the departure from even attention that it explains.
+
+    Only the later half of the destinations is used, so that each has every offset reported.
+    """
+    length = patterns.shape[-1]
+    destinations = torch.arange(length // 2, length, device=patterns.device)[:, None]
+    sources = destinations - torch.arange(length, device=patterns.device)
+    exists = sources >= 0
+    attention = patterns[..., destinations, sources.clamp(min=0)] * exists
+    departure = attention - exists.to(patterns.dtype) / (destinations + 1)
+    counts = exists.sum(0) * len(patterns)
+    explained = (departure.sum((0, 2)).square() / counts).sum(-1)
+    total = departure.square().sum((0, 2, 3))
+    share = (explained / total).where(total > 1e-9 * len(patterns), 0)
+    return attention.mean((0, 2))[:, : length // 2 + 1], share
+
+
+def position_preferences(model: Any, *, length: int | None = None, seed: int = 0) -> PositionPreferences:
+    """Each head's attention by relative offset, from its weights, and how positional the head is.
+
+    Offsets reach half of `length`, which is by default 64 or the context.
+    """
+    view = read(model, "qk", "embed")
+    view.heads.need_layers(1, "position_preferences")
+    length = min(view.n_ctx, 64 if length is None else length)
+    check_count("length", length, minimum=2)
+    known, X = frequencies(view), Embedding(view)
+    tokens = torch.multinomial(
+        known.p.to(CPU), _SAMPLES * length, replacement=True, generator=generator(seed)
+    )
+    stream = view.embed(tokens.view(_SAMPLES, length).to(view.device))
+    seen = {X.kind(layer): layer for layer in range(view.heads.n_layers)}
+    inputs = {kind: X.seen(stream, layer) for kind, layer in seen.items()}
+    per_layer = []
+    for layer in range(view.heads.n_layers):
+        x = inputs[X.kind(layer)]
+        per_layer.append(by_offset(causal_softmax(view.attention(layer).scores(x, x))))
+    attention, positional = (torch.stack(parts) for parts in zip(*per_layer, strict=True))
+    return PositionPreferences(
+        title="Attention by offset, from weights",
+        tensor=attention,
+        positional=positional,
+        conventions={
+            "embedding": X.label(*seen.values()),
+            "frequencies": known.origin,
+            "length": length,
+            "seed": seed,
+        },
+        notes=X.notes,
+        _axes=(head_axis(view.heads), counting_axis("offset", attention.shape[-1])),
+        _value="attention",
+        _unit="attention",
+        _extras={"positional": positional[..., None], "mostly_positional": positional[..., None] > 0.5},
+    )
