@@ -1,0 +1,1 @@
+"""Private: analyses of runs."""

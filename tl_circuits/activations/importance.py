@@ -1,0 +1,154 @@
+"""What each order of path is worth, without listing paths.
+
+Pass 0 lets no head write. In pass n each head writes what it gathered in pass n - 1, so pass n holds
+exactly the paths through n heads or fewer. Biases are in every pass, folded into each layer's constant.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from tl_circuits.activations.frozen import Frozen, frozen_pieces
+from tl_circuits.core.errors import check_choice
+from tl_circuits.core.folded import Stream, causal_softmax
+from tl_circuits.core.statistics import TokenMean
+from tl_circuits.host.inputs import Input, Run
+from tl_circuits.host.support import read_linear
+from tl_circuits.results.findings import TermImportance
+from tl_circuits.results.tables import Table
+
+
+def _headless(frozen: Frozen) -> list[Stream]:
+    """The stream before each layer, and at the end, when no head writes."""
+    return list(accumulate((layer.constant for layer in frozen.layers), initial=frozen.embedded))
+
+
+def _passes(frozen: Frozen) -> Iterator[Stream]:
+    """The final stream with paths up to order 0, 1, 2 and so on. Each pass adds only its own order."""
+    streams, n_layers = _headless(frozen), len(frozen.layers)
+    yield (total := streams[-1])
+    for order in range(1, n_layers + 1):
+        # A path of this order cannot end before layer `order - 1`.
+        streams = list(
+            accumulate(
+                frozen.output(layer, x) for layer, x in zip(range(order - 1, n_layers), streams, strict=False)
+            )
+        )
+        yield (total := total + streams[-1])
+
+
+def _first_order_parts(frozen: Frozen, split: str) -> Iterator[Stream]:
+    for layer, x in enumerate(_headless(frozen)[:-1]):
+        attention, z = frozen.layers[layer], frozen.z(layer, x)
+        if split == "layer":
+            yield attention.write(z)
+        else:
+            yield from (z[:, head] @ W_O for head, W_O in enumerate(attention.W_O))
+
+
+def term_importance(
+    model: Any, input: Input, *, split: str | None = None, cache: Any = None
+) -> TermImportance:
+    """The `loss` with paths up to each order, and each order's `reduction` of it, in nats.
+
+    Order 0 is the direct path, measured against uniform guessing, and the last loss is the model's own.
+    `split="layer"` or `"head"` also divides order 1, in `.split`: what each part saves `alone`, added to
+    order 0, and `given_others`, added last.
+    """
+    check_choice("split", split, (None, "layer", "head"))
+    view = read_linear(model, "term_importance")
+    if split:
+        view.heads.need_layers(1, "Splitting order 1")
+    orders, parts = TokenMean(), TokenMean()
+    for _, frozen in frozen_pieces(Run.of(view, input, cache, min_length=2), "Term importance"):
+        streams = list(_passes(frozen))
+        losses = torch.stack([frozen.losses(stream) for stream in streams])
+        before = torch.cat(
+            [torch.full_like(losses[:1], math.log(view.unembedding.raw.shape[1])), losses[:-1]]
+        )
+        orders.add(torch.stack([losses, before - losses]), frozen.batch.predicts)
+        if split:
+            savings = [
+                torch.stack(
+                    [
+                        losses[0] - frozen.losses(streams[0] + part),
+                        frozen.losses(streams[1] - part) - losses[1],
+                    ]
+                )
+                for part in _first_order_parts(frozen, split)
+            ]
+            parts.add(torch.stack(savings, 1), frozen.batch.predicts)
+
+    (loss, reduction), (loss_error, error) = orders.result()
+    columns = {"loss": loss, "reduction": reduction, "standard_error": error, "loss_error": loss_error}
+    labels = view.heads.all() if split == "head" else range(view.heads.n_layers)
+    return TermImportance(
+        title="Term importance",
+        tensor=view.take(reduction),
+        split=_split_table(split, [str(x) if split == "head" else x for x in labels], parts, view.take)
+        if split
+        else None,
+        _frame=pd.DataFrame(
+            {"order": range(len(loss))} | {name: value.numpy() for name, value in columns.items()}
+        ),
+        _value="reduction",
+        _unit="nats saved",
+        _label="order {order}",
+        _of="paths",
+        _in_order=True,
+    )
+
+
+def _split_table(split: str, labels: list[Any], parts: TokenMean, take: Any) -> Table:
+    (alone, given), (alone_error, error) = parts.result()
+    columns = {"alone": alone, "alone_error": alone_error, "given_others": given, "standard_error": error}
+    return Table(
+        title=f"Order 1 by {split}",
+        tensor=take(torch.stack([alone, given], 1)),
+        _frame=pd.DataFrame({split: labels} | {name: value.numpy() for name, value in columns.items()}),
+        _value="given_others",
+        _unit="nats saved, given the others",
+        _label=f"{{{split}}}",
+        _of=split,
+        _in_order=True,
+    )
+
+
+def _without(frozen: Frozen, kind: str) -> Stream:
+    """The final stream when every query, key or value reads only the embedding and the biases."""
+    stream = frozen.embedded
+    for attention, scale, headless in zip(frozen.layers, frozen.scales, _headless(frozen), strict=False):
+        q, k, v = ((headless if side == kind else stream) / scale for side in "QKV")
+        z = causal_softmax(attention.scores(q, k)) @ attention.V.linear(v)
+        stream = stream + attention.write(z) + attention.constant
+    return stream
+
+
+def composition_importance(model: Any, input: Input, *, cache: Any = None) -> Table:
+    """The `loss`, and its `increase` in nats, when all Q-, all K- or all V-composition is cut.
+
+    The norm scales stay those of the real run, and the patterns are computed afresh.
+    """
+    view = read_linear(model, "composition_importance")
+    view.heads.need_layers(2, "composition_importance")
+    means = TokenMean()
+    for _, frozen in frozen_pieces(Run.of(view, input, cache, min_length=2), "Composition importance"):
+        losses: Tensor = torch.stack([frozen.losses(_without(frozen, kind)) for kind in "QKV"])
+        means.add(torch.stack([losses, losses - frozen.losses(frozen.final)]), frozen.batch.predicts)
+    (loss, increase), (_, error) = means.result()
+    columns = {"loss": loss, "increase": increase, "standard_error": error}
+    return Table(
+        title="Loss without each kind of composition",
+        tensor=view.take(increase),
+        _frame=pd.DataFrame({"kind": list("QKV")} | {name: value.numpy() for name, value in columns.items()}),
+        _value="increase",
+        _unit="rise in loss (nats)",
+        _label="{kind}",
+        _of="composition cut",
+        _in_order=True,
+    )

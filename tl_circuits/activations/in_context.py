@@ -1,0 +1,79 @@
+"""How much better a model predicts late in its context than early."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_circuits.core.errors import CircuitsError, is_integer
+from tl_circuits.core.statistics import TokenMean
+from tl_circuits.host.inputs import Input, Run
+from tl_circuits.host.support import read
+from tl_circuits.results.findings import InContextScore
+
+Window = int | tuple[int, int]
+
+
+def token_losses(run: Run) -> Iterator[tuple[Run, Float[Tensor, "batch seq-1"]]]:
+    for piece in run.pieces("Losses"):
+        stream = piece.final_stream()
+        yield (
+            piece,
+            run.view.unembedding.losses(stream / run.view.final_norm.scale(stream), piece.batch.targets),
+        )
+
+
+def _window(name: str, window: Any, length: int) -> slice:
+    """The predictions of the tokens at these positions."""
+    bounds = (window, window + 1) if is_integer(window) else window
+    valid = isinstance(bounds, tuple | list) and len(bounds) == 2 and all(map(is_integer, bounds))
+    if not (valid and 1 <= bounds[0] < bounds[1] <= length):
+        raise CircuitsError(
+            f"{name}={window!r} must be a position from 1 to {length - 1}, or a (start, stop) of them."
+        )
+    return slice(bounds[0] - 1, bounds[1] - 1)
+
+
+def in_context_score(
+    model: Any, input: Input, *, early: Window | None = None, late: Window | None = None, cache: Any = None
+) -> InContextScore:
+    """The loss on `late` tokens minus that on `early` ones, with the loss at every position.
+
+    Each is a position or a `(start, stop)`. The paper compares tokens 500 and 50. By default `late` is the
+    last tenth of the first 550 tokens, and `early` a tenth centred on a tenth of the way in. Texts too
+    short to reach `late` count only in the curve.
+    """
+    view = read(model, "unembed")
+    run = Run.of(view, input, cache, min_length=3)
+    length, span = run.batch.length, min(run.batch.length, 550)
+    first, width = max(1, span // 20), max(1, span // 10)
+    early, late = (
+        (first, first + width) if early is None else early,
+        (span - width, span) if late is None else late,
+    )
+    windows = _window("early", early, length), _window("late", late, length)
+    differences = TokenMean()
+    sums = torch.zeros(length - 1, dtype=view.dtype, device=view.device)
+    for piece, losses in token_losses(run):
+        losses = losses.where(piece.batch.predicts, torch.nan)
+        sums += losses.nansum(0)
+        difference = (losses[:, windows[1]].nanmean(1) - losses[:, windows[0]].nanmean(1))[:, None]
+        differences.add(difference, ~difference.isnan())
+    score, error = differences.result()
+    curve = sums / run.batch.predicts.sum(0)
+    return InContextScore(
+        title="Loss by position",
+        tensor=curve,
+        score=float(score),
+        standard_error=float(error),
+        conventions={"early": early, "late": late},
+        _frame=pd.DataFrame({"position": range(1, length), "loss": curve.cpu().numpy()}),
+        _value="loss",
+        _unit="nats",
+        _label="{position}",
+        _of="position",
+        _in_order=True,
+    )

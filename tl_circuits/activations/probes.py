@@ -1,0 +1,59 @@
+"""Random tokens, repeated: text on which only induction can help."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from tl_circuits.core.devices import CPU, generator
+from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.host.frequencies import ordinary_tokens
+from tl_circuits.host.hooks import EMBED
+from tl_circuits.host.inputs import Run
+from tl_circuits.host.view import View
+
+
+def repeated_tokens(
+    model: Any, *, batch: int = 8, length: int | None = None, seed: int = 0
+) -> Int[Tensor, "batch 1+2*length"]:
+    """The start token, `length` random tokens, and the same again, on the model's device.
+
+    Special and untrained tokens are left out. `length` defaults to 40, or what the context allows.
+    """
+    view = View(model)
+    longest = (view.n_ctx - 1) // 2
+    length = max(1, min(40, longest)) if length is None else length
+    check_count("batch", batch)
+    check_count("length", length)
+    if length > longest:
+        raise CircuitsError(
+            f"length={length} makes {1 + 2 * length} tokens, too long for this model's context of "
+            f"{view.n_ctx}. Use a length of at most {longest}."
+        )
+    pool, random = ordinary_tokens(view), generator(seed)
+    # No token twice in a run where the vocabulary allows, so that each has one right continuation.
+    even = torch.ones(len(pool), device=CPU)
+    draws = [
+        torch.multinomial(even, length, replacement=len(pool) < length, generator=random)
+        for _ in range(batch)
+    ]
+    run = pool[torch.stack(draws)]
+    return torch.cat([run.new_full((batch, 1), view.vocabulary.start), run, run], dim=1).to(view.device)
+
+
+def copies(
+    probe: Int[Tensor, "batch seq"],
+) -> tuple[Bool[Tensor, "batch seq-1"], Bool[Tensor, "batch seq-1"]]:
+    """The predictions within the first copy and within the second. Nothing foretells a copy's first token."""
+    length = probe.shape[1] // 2
+    positions = torch.arange(2 * length, device=probe.device).expand(len(probe), -1)
+    return (positions > 0) & (positions < length), positions > length
+
+
+def run_or_probe(view: View, input: Any, cache: Any = None, *, seed: int = 0, min_length: int = 1) -> Run:
+    if input is None:
+        if cache is not None and EMBED not in cache:
+            raise CircuitsError("This cache does not show which tokens it is of. Pass them as the input.")
+        input = repeated_tokens(view.model, seed=seed)
+    return Run.of(view, input, cache, min_length=min_length)
