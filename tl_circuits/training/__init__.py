@@ -1,0 +1,1 @@
+"""Private: corpora and the trainer."""

@@ -1,0 +1,83 @@
+"""A run's whole state in one file, replaced atomically. docs/saved-format.md describes it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tl_circuits.core.atomic import write_file
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.host.loading import CHECKPOINT_FOLDER
+from tl_circuits.host.storage import check_version
+
+FORMAT_VERSION = 1
+
+
+def _digest(tensors: dict[str, Tensor], record: str) -> str:
+    digest = hashlib.sha256(record.encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    run: dict[str, Any]  # Everything that must be the same for the run to continue.
+    step: int
+    history: list[dict[str, float]]
+    losses: list[float]  # Since the last measurement.
+    tensors: dict[str, Tensor]
+
+    @staticmethod
+    def path(folder: Path) -> Path:
+        return folder / CHECKPOINT_FOLDER / "state.safetensors"
+
+    def write(self, folder: Path) -> None:
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
+        record = json.dumps(
+            {"run": self.run, "step": self.step, "history": self.history, "losses": self.losses}
+        )
+        metadata = {
+            "format_version": str(FORMAT_VERSION),
+            "record": record,
+            "sha256": _digest(tensors, record),
+        }
+        path = self.path(folder)
+        for leftover in path.parent.glob(f".{path.name}.partial-*"):
+            leftover.unlink()
+        try:
+            write_file(path, safetensors.torch.save(tensors, metadata))
+        except OSError as error:
+            advice = "The last checkpoint is whole: make room, then resume."
+            raise OSError(error.errno, f"Cannot write {path}: {error.strerror or error}. {advice}") from error
+
+    @classmethod
+    def read(cls, folder: Path, run: dict[str, Any]) -> "Checkpoint | None":
+        if not (path := cls.path(folder)).exists():
+            return None
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                metadata = file.metadata()
+                check_version(int(metadata["format_version"]), FORMAT_VERSION, path)
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if _digest(tensors, metadata["record"]) != metadata["sha256"]:
+                raise ValueError("it does not match its checksum")
+            checkpoint = cls(**json.loads(metadata["record"]), tensors=tensors)
+        except CircuitsError:
+            raise
+        except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+            raise CircuitsError(
+                f"{path} is damaged ({error}). Restore it, or start again without resuming."
+            ) from error
+        for name, value in checkpoint.run.items():
+            if run.get(name) != value:
+                detail = "another corpus" if name == "corpus" else f"{name}={value!r}, not {run.get(name)!r}"
+                raise CircuitsError(
+                    f"The run in {folder} was started with {detail}. Resume it as it was started."
+                )
+        return checkpoint

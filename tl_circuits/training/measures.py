@@ -1,0 +1,35 @@
+"""What the trainer records about the model as it goes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tl_circuits.activations.head_scores import head_scores
+from tl_circuits.activations.in_context import in_context_score
+from tl_circuits.activations.probes import copies, repeated_tokens
+from tl_circuits.host.frequencies import ordinary_tokens
+from tl_circuits.host.hooks import suspended
+from tl_circuits.host.view import View
+from tl_circuits.weights.eigenvalues import ov_eigenvalues
+
+_OF_HEADS = ("previous_token", "induction", "positivity", "second_copy_gain")
+
+
+def measure(model: Any, held_out: Tensor) -> dict[str, float]:
+    """Head scores are the best head's. What a model is too small to have is NaN."""
+    view = View(model)
+    figures = dict.fromkeys(("held_out_loss", *_OF_HEADS, "in_context_score"), math.nan)
+    with suspended(model):
+        if held_out.shape[1] >= 3:
+            context = in_context_score(model, held_out)
+            figures |= {"held_out_loss": float(context.tensor.mean()), "in_context_score": context.score}
+        if view.heads.n_layers and view.n_ctx >= 5 and len(ordinary_tokens(view)) > 1:
+            probe = repeated_tokens(model)
+            losses = in_context_score(model, probe).tensor
+            first, second = (losses[mask[0]].mean() for mask in copies(probe))
+            best = [head_scores(model, kind, probe).tensor.max() for kind in _OF_HEADS[:2]]
+            values = torch.stack([*best, ov_eigenvalues(model).positivity.tensor.max(), first - second])
+            figures |= dict(zip(_OF_HEADS, values.tolist(), strict=True))
+    return figures

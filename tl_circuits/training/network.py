@@ -1,0 +1,129 @@
+"""The model as a plain module, for speed. A test holds its logits equal to the host's."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from tl_circuits.core.architecture import Architecture, Weights
+from tl_circuits.core.devices import working_dtype
+
+
+class _UnembeddedLoss(torch.autograd.Function):
+    """The unembedding and its loss, most of a small model's work, in one step.
+
+    The gradients are made while each tile of logits is still in cache, and no logits are kept.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, W_U: Tensor, b_U: Tensor | None, targets: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        x_grad, W_grad, loss = torch.empty_like(x), torch.zeros_like(W_U), W_U.new_zeros(())
+        W = W_U.to(dtype)
+        step = max(128, (2**20 if x.device.type == "cpu" else 2**27) // W.shape[1])
+        for rows, wanted, rows_grad in zip(
+            x.to(dtype).split(step), targets[:, None].split(step), x_grad.split(step), strict=True
+        ):
+            logits = rows @ W if b_U is None else torch.addmm(b_U.to(dtype), rows, W)
+            p = logits.softmax(1)
+            right = p.gather(1, wanted)
+            loss -= right.to(loss.dtype).clamp(min=1e-37).log().sum()
+            p.scatter_(1, wanted, right - 1)
+            rows_grad.copy_(p @ W.T)
+            if dtype == W_grad.dtype:
+                W_grad.addmm_(rows.T, p)
+            else:
+                W_grad += rows.T @ p
+        ctx.save_for_backward(x_grad, W_grad)
+        return loss / len(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x_grad, W_grad = ctx.saved_tensors
+        return x_grad * (grad / len(x_grad)), W_grad * (grad / len(x_grad)), None, None, None
+
+
+def _as_matrix(name: str, weight: Tensor) -> Tensor:
+    """A layer's heads side by side, so that each map is one product and one matrix for Muon."""
+    if name.endswith(("W_Q", "W_K", "W_V")):
+        return rearrange(weight, "head d e -> d (head e)")
+    return weight.flatten(0, 1) if name.endswith(("W_O", "b_Q", "b_K", "b_V")) else weight
+
+
+class Network(nn.Module):
+    """Weights and gains are trained. Biases keep their values, as the paper's models have none."""
+
+    def __init__(self, architecture: Architecture, weights: Weights, *, bfloat16: bool = False) -> None:
+        super().__init__()
+        self.architecture, self.bfloat16 = architecture, bfloat16
+        self.dtype = working_dtype(getattr(torch, architecture.dtype))
+        matrices = {
+            name: _as_matrix(name, w).to(self.dtype).contiguous().clone() for name, w in weights.items()
+        }
+        biases = {name for name in weights if name.rsplit(".", 1)[1].startswith("b")}
+        unused = {"pos_embed.W_pos"} if architecture.n_layers == 0 and self._shortformer else set()
+        self.trained = {name: nn.Parameter(w) for name, w in matrices.items() if name not in biases | unused}
+        self.registered = nn.ParameterList(self.trained.values())
+        self.biases = {name: matrices[name] for name in biases if matrices[name].any()}
+
+    @property
+    def _shortformer(self) -> bool:
+        return self.architecture.positional_embedding_type == "shortformer"
+
+    def weights(self) -> Weights:
+        """The trained weights, in the host's shapes."""
+        shapes = self.architecture.shapes()
+
+        def restored(name: str, w: Tensor) -> Tensor:
+            if name.endswith(("W_Q", "W_K", "W_V")):
+                return rearrange(w, "d (head e) -> head d e", e=self.architecture.d_head)
+            return w.view(shapes[name])
+
+        return {name: restored(name, w.detach()) for name, w in self.trained.items()}
+
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        kind, gain = self.architecture.norm_type(name), self.trained.get(f"{name}.w")
+        if kind is None:
+            return x
+        if kind.startswith("RMS"):
+            return F.rms_norm(x, x.shape[-1:], gain, self.architecture.eps)
+        return F.layer_norm(x, x.shape[-1:], gain, self.biases.get(f"{name}.b"), self.architecture.eps)
+
+    def _map(self, prefix: str, kind: str, x: Tensor) -> Tensor:
+        return F.linear(x, self.trained[f"{prefix}.W_{kind}"].T, self.biases.get(f"{prefix}.b_{kind}"))
+
+    def _attend(self, prefix: str, x: Tensor) -> Tensor:
+        shape = self.architecture
+        placed = x + self.trained["pos_embed.W_pos"][: x.shape[1]] if self._shortformer else x
+        q, k, v = (
+            self._map(prefix, kind, source).unflatten(-1, (-1, shape.d_head)).transpose(1, 2)
+            for kind, source in zip("QKV", (placed, placed, x), strict=True)
+        )
+        if rotary := shape.rotary:
+            q, k = rotary.rotate(q), rotary.rotate(k)
+        if shape.shared_heads < shape.n_heads:
+            k, v = (part.repeat_interleave(shape.n_heads // shape.shared_heads, dim=1) for part in (k, v))
+        z = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1 / shape.divisor)
+        return self._map(prefix, "O", z.transpose(1, 2).flatten(2))
+
+    def final(self, tokens: Int[Tensor, "batch seq"]) -> Float[Tensor, "batch seq d_model"]:
+        """What the unembedding reads."""
+        x = F.embedding(tokens, self.trained["embed.W_E"])
+        if self.architecture.positional_embedding_type == "standard":
+            x = x + self.trained["pos_embed.W_pos"][: tokens.shape[1]]
+        for layer in range(self.architecture.n_layers):
+            x = x + self._attend(f"blocks.{layer}.attn", self._norm(f"blocks.{layer}.ln1", x))
+        return self._norm("ln_final", x)
+
+    def forward(self, rows: Int[Tensor, "batch seq+1"]) -> Float[Tensor, ""]:
+        """The mean next-token loss."""
+        with torch.autocast("cuda" if rows.is_cuda else "cpu", torch.bfloat16, enabled=self.bfloat16):
+            x = self.final(rows[:, :-1]).flatten(0, 1)
+        W_U, b_U = self.trained["unembed.W_U"], self.biases.get("unembed.b_U")
+        return _UnembeddedLoss.apply(
+            x, W_U, b_U, rows[:, 1:].flatten(), torch.bfloat16 if self.bfloat16 else self.dtype
+        )

@@ -1,0 +1,85 @@
+"""One process or several, and Ctrl-C between steps."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Processes:
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Only the first process measures, prints and writes."""
+        return self.rank == 0
+
+    def wrap(self, network: nn.Module) -> nn.Module:
+        return network if self.count == 1 else nn.parallel.DistributedDataParallel(network)
+
+    def mean(self, values: Tensor) -> Tensor:
+        if self.count > 1:
+            distributed.all_reduce(values)
+        return values / self.count
+
+    def wait(self) -> None:
+        if self.count > 1:
+            distributed.barrier()
+
+
+def own_device(device: torch.device) -> torch.device:
+    """Under torchrun, each process takes the GPU of its local rank."""
+    if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    return device
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Processes]:
+    """The processes that torchrun started, or this one alone."""
+    running = distributed.is_available() and distributed.is_initialized()
+    starts = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not running
+    if starts:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield (
+            Processes(distributed.get_rank(), distributed.get_world_size())
+            if starts or running
+            else Processes()
+        )
+    finally:
+        if starts:
+            distributed.destroy_process_group()
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """Turn the first Ctrl-C into a flag, so that the step can finish and be saved. A second acts at once."""
+    asked = threading.Event()
+    previous = signal.getsignal(signal.SIGINT)
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or previous is not signal.default_int_handler
+    ):
+        yield asked
+        return
+
+    def note(*_: object) -> None:
+        asked.set()
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield asked
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,59 @@
+"""What the trainer sees at each step, and how fast it learns. Both depend on the step alone, so a resumed
+run, or one spread over several processes, needs no other state to match an unbroken one.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tl_circuits.core.corpus import Ids, Split
+from tl_circuits.core.errors import CircuitsError, check_count
+
+DEFAULT_STEPS = 1950
+
+_WARM_UP = 40
+_COOLING = 0.3
+
+# Repeats teach induction only once text has grown a previous-token head. Afterwards a few keep it sharp.
+_REPEATS_FROM, _REPEATS_UNTIL = 400, 1600
+_REPEAT_SHARE, _LATE_REPEAT_SHARE = 1 / 2, 1 / 16
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    batch_size: int
+    learning_rate: float
+    curriculum: bool
+    seed: int
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps)
+        check_count("batch_size", self.batch_size)
+        check_count("seed", self.seed, minimum=0)
+        if not 0 < self.learning_rate < math.inf:
+            raise CircuitsError(f"learning_rate must be a positive number; got {self.learning_rate!r}.")
+
+    def rate(self, step: int) -> float:
+        warm_up = min(_WARM_UP, self.steps / 4)
+        return self.learning_rate * min(
+            1, (step + 1) / warm_up, (self.steps - step) / (_COOLING * self.steps)
+        )
+
+    def repeated_rows(self, step: int) -> int:
+        if not self.curriculum or step < _REPEATS_FROM:
+            return 0
+        share = _REPEAT_SHARE if step < _REPEATS_UNTIL else _LATE_REPEAT_SHARE
+        return math.floor(share * self.batch_size * (step + 1)) - math.floor(share * self.batch_size * step)
+
+    def rows(self, step: int, text: Split, n_ctx: int, start: int, pool: Ids) -> Ids:
+        """[batch_size, n_ctx + 1]: the start token, then text or a short run from `pool` over and over."""
+        random = np.random.default_rng([self.seed, step])
+        rows = text.take(random.integers(len(text) - n_ctx + 1, size=(self.batch_size, 1)) + np.arange(n_ctx))
+        count, longest = self.repeated_rows(step), max(1, n_ctx // 3)
+        periods = random.integers(min(4, longest), longest + 1, size=(count, 1))
+        rows[:count] = np.take_along_axis(
+            random.choice(pool, (count, longest)), np.arange(n_ctx) % periods, axis=1
+        )
+        return np.pad(rows, ((0, 0), (1, 0)), constant_values=start)
