@@ -57,14 +57,10 @@ class Replacement:
     values: dict[int, Tensor]
 
     @classmethod
-    def of(
-        cls, view: View, layers: Sequence[int], mode: str, reference: Any, cache: Any, seed: int
-    ) -> "Replacement":
+    def of(cls, view: View, layers: Sequence[int], mode: str, reference: Any, cache: Any, seed: int) -> "Replacement":
         check_choice("mode", mode, ("mean", "zero", "resample"))
         if mode == "resample" and reference is None:
-            raise CircuitsError(
-                "mode='resample' needs reference=, an input of the same shape to take z from."
-            )
+            raise CircuitsError("mode='resample' needs reference=, an input of the same shape to take z from.")
         if mode == "zero" or not layers:
             return cls(dict.fromkeys(layers, view.raw_W_E.new_zeros(())))
         run = reference if isinstance(reference, Run) else run_or_probe(view, reference, cache, seed=seed)
@@ -88,9 +84,7 @@ class Replacement:
         chosen = torch.zeros(z.shape[2], 1, dtype=torch.bool, device=z.device)
         for head in heads:
             chosen[head].fill_(True)
-        return torch.where(
-            chosen if positions is None else chosen & _at(positions, z)[..., None, None], value, z
-        )
+        return torch.where(chosen if positions is None else chosen & _at(positions, z)[..., None, None], value, z)
 
     def hooks(self, heads: Sequence[Head], positions: Positions | None = None) -> list[Hook]:
         def replacer(layer: int, indices: list[int]) -> Hook:
@@ -130,9 +124,7 @@ def _freezing_hooks(run: Run) -> list[Hook]:
 
     def same_input(x: Tensor, hook: Any) -> None:
         if x.shape != embedded.shape or not _equal_where(view.take(x), embedded, run.batch):
-            raise CircuitsError(
-                "The patterns were frozen on other tokens. Run the input given as freeze_patterns."
-            )
+            raise CircuitsError("The patterns were frozen on other tokens. Run the input given as freeze_patterns.")
 
     def pair(layer: int) -> list[Hook]:
         def stash(v: Tensor, hook: Any) -> None:
@@ -179,9 +171,7 @@ def ablate(
     if heads is None:
         raise CircuitsError("Name the heads to ablate, such as 'L1H2' or ['L1H2', 'L1H5'].")
     if isinstance(freeze_patterns, bool):
-        raise CircuitsError(
-            "freeze_patterns takes the input whose patterns are to be held, not True or False."
-        )
+        raise CircuitsError("freeze_patterns takes the input whose patterns are to be held, not True or False.")
     chosen = view.heads.many(heads)
     replacement = Replacement.of(view, list(by_layer(chosen)), mode, reference, cache, seed)
     frozen = [] if freeze_patterns is None else _freezing_hooks(Run.of(view, freeze_patterns))

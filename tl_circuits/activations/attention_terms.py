@@ -81,9 +81,7 @@ def expand_attention(
         allowed = 1e-3 + 8 * view.rounding * (1 + scores.abs().amax())
         errors.append((error > allowed) & frozen.batch.real)
     if torch.cat(errors).any():
-        raise CircuitsError(
-            f"{chosen}'s pattern in this run is not what its weights give. Remove hooks that edit it."
-        )
+        raise CircuitsError(f"{chosen}'s pattern in this run is not what its weights give. Remove hooks that edit it.")
     pairs = [(f"({query}, {key})", query, key, _order(query, key)) for query in sides for key in sides]
     return Expansion(
         title=f"Terms (query side, key side) of {chosen}'s attention scores",

@@ -51,9 +51,7 @@ def edge_hooks(
 class _Target:
     """The hooks in one reading layer. A host may call each twice, so the change is used up when applied."""
 
-    def __init__(
-        self, view: View, layer: int, heads: list[int], kind: str, changes: dict[int, Tensor]
-    ) -> None:
+    def __init__(self, view: View, layer: int, heads: list[int], kind: str, changes: dict[int, Tensor]) -> None:
         self.layer, self.kind, self.changes, self.attention = layer, kind, changes, view.attention(layer)
         chosen = torch.tensor([head in heads for head in range(view.heads.n_heads)], device="cpu")
         self.reader = self.attention.reader(kind).W * chosen.to(view.device)[:, None, None]
@@ -83,9 +81,7 @@ class _Target:
             return z
         change, pattern = self.seen.pop("change").transpose(1, 2), self.seen["pattern"].to(self.reader)
         if pattern.shape[-1] != pattern.shape[-2]:
-            raise CircuitsError(
-                "With grouped queries, K and V edges need whole passes. Pass use_past_kv_cache=False."
-            )
+            raise CircuitsError("With grouped queries, K and V edges need whole passes. Pass use_past_kv_cache=False.")
         if self.kind == "V":
             return z + (pattern @ change).transpose(1, 2).to(z)
         q, k, v = (
@@ -96,15 +92,11 @@ class _Target:
 
 
 def _pattern_change(attention: Attention, q: Tensor, k: Tensor, change: Tensor, real: Tensor) -> Tensor:
-    before, after = (
-        attention.turn(q) @ attention.turn(keys).mT / attention.divisor for keys in (k, k + change)
-    )
+    before, after = (attention.turn(q) @ attention.turn(keys).mT / attention.divisor for keys in (k, k + change))
     # Hooks don't show the attention mask. A key is padding if the scores give it attention and the host none.
     padding = ((real == 0) & (causal_softmax(before) > 1e-4)).any(2, keepdim=True).any(1, keepdim=True)
     lowest = torch.finfo(before.dtype).min
-    return causal_softmax(after.masked_fill(padding, lowest)) - causal_softmax(
-        before.masked_fill(padding, lowest)
-    )
+    return causal_softmax(after.masked_fill(padding, lowest)) - causal_softmax(before.masked_fill(padding, lowest))
 
 
 def ablate_edge(

@@ -40,9 +40,7 @@ def _attention_on(wanted: Wanted, pattern: Float[Tensor, "batch head destination
     return pattern.where(wanted[:, None], 0).sum((0, 2, 3))
 
 
-def head_scores(
-    model: Any, kind: str, input: Input | None = None, *, cache: Any = None, seed: int = 0
-) -> Scores:
+def head_scores(model: Any, kind: str, input: Input | None = None, *, cache: Any = None, seed: int = 0) -> Scores:
     """Scores [layer, head], by default on `repeated_tokens(model, seed=seed)`.
 
     `kind` is `"previous_token"`, `"duplicate_token"` (earlier copies of the query's token) or
@@ -58,9 +56,7 @@ def head_scores(
         totals.append(torch.stack(piece.get(names, partial(_attention_on, wanted))))
         queries.append(wanted.any(-1).sum())
     if not (n_queries := torch.stack(queries).sum()):
-        raise CircuitsError(
-            f"No token repeats in this input, so it has no {kind} score. Leave the input out."
-        )
+        raise CircuitsError(f"No token repeats in this input, so it has no {kind} score. Leave the input out.")
     return Scores(
         title=_TITLES[kind],
         tensor=torch.stack(totals).sum(0) / n_queries,

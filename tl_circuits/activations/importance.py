@@ -35,9 +35,7 @@ def _passes(frozen: Frozen) -> Iterator[Stream]:
     for order in range(1, n_layers + 1):
         # A path of this order cannot end before layer `order - 1`.
         streams = list(
-            accumulate(
-                frozen.output(layer, x) for layer, x in zip(range(order - 1, n_layers), streams, strict=False)
-            )
+            accumulate(frozen.output(layer, x) for layer, x in zip(range(order - 1, n_layers), streams, strict=False))
         )
         yield (total := total + streams[-1])
 
@@ -51,9 +49,7 @@ def _first_order_parts(frozen: Frozen, split: str) -> Iterator[Stream]:
             yield from (z[:, head] @ W_O for head, W_O in enumerate(attention.W_O))
 
 
-def term_importance(
-    model: Any, input: Input, *, split: str | None = None, cache: Any = None
-) -> TermImportance:
+def term_importance(model: Any, input: Input, *, split: str | None = None, cache: Any = None) -> TermImportance:
     """The `loss` with paths up to each order, and each order's `reduction` of it, in nats.
 
     Order 0 is the direct path, measured against uniform guessing, and the last loss is the model's own.
@@ -68,9 +64,7 @@ def term_importance(
     for _, frozen in frozen_pieces(Run.of(view, input, cache, min_length=2), "Term importance"):
         streams = list(_passes(frozen))
         losses = torch.stack([frozen.losses(stream) for stream in streams])
-        before = torch.cat(
-            [torch.full_like(losses[:1], math.log(view.unembedding.raw.shape[1])), losses[:-1]]
-        )
+        before = torch.cat([torch.full_like(losses[:1], math.log(view.unembedding.raw.shape[1])), losses[:-1]])
         orders.add(torch.stack([losses, before - losses]), frozen.batch.predicts)
         if split:
             savings = [
@@ -93,9 +87,7 @@ def term_importance(
         split=_split_table(split, [str(x) if split == "head" else x for x in labels], parts, view.take)
         if split
         else None,
-        _frame=pd.DataFrame(
-            {"order": range(len(loss))} | {name: value.numpy() for name, value in columns.items()}
-        ),
+        _frame=pd.DataFrame({"order": range(len(loss))} | {name: value.numpy() for name, value in columns.items()}),
         _value="reduction",
         _unit="nats saved",
         _label="order {order}",

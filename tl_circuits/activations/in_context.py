@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_circuits.activations.probes import copies, repeated_tokens
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.statistics import TokenMean
 from tl_circuits.host.inputs import Input, Run
@@ -31,9 +32,7 @@ def _window(name: str, window: Any, length: int) -> slice:
     bounds = (window, window + 1) if is_integer(window) else window
     valid = isinstance(bounds, tuple | list) and len(bounds) == 2 and all(map(is_integer, bounds))
     if not (valid and 1 <= bounds[0] < bounds[1] <= length):
-        raise CircuitsError(
-            f"{name}={window!r} must be a position from 1 to {length - 1}, or a (start, stop) of them."
-        )
+        raise CircuitsError(f"{name}={window!r} must be a position from 1 to {length - 1}, or a (start, stop) of them.")
     return slice(bounds[0] - 1, bounds[1] - 1)
 
 
@@ -77,3 +76,11 @@ def in_context_score(
         _of="position",
         _in_order=True,
     )
+
+
+def copy_losses(model: Any) -> tuple[float, float]:
+    """The loss on the first and on the second copy of `repeated_tokens(model)`."""
+    probe = repeated_tokens(model)
+    losses = in_context_score(model, probe).tensor
+    first, second = (float(losses[scored[0]].mean()) for scored in copies(probe))
+    return first, second

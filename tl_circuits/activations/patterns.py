@@ -60,18 +60,14 @@ def attention(
     paths, run = _paths(view, heads), Run.of(view, input, cache)
     check_count("The number of heads", len(paths))
     length, used = run.batch.length, sorted({head.layer for path in paths for head in path})
-    n_bytes = (
-        (2 * len(paths) + len(used) * view.heads.n_heads) * len(run.batch) * length**2 * view.dtype.itemsize
-    )
+    n_bytes = (2 * len(paths) + len(used) * view.heads.n_heads) * len(run.batch) * length**2 * view.dtype.itemsize
     check_fits("The patterns", n_bytes, view.device, "Name fewer heads, or shorten the input.")
     kinds = ("pattern", "resid_pre") if weighted else ("pattern",)
     recorded = run.get(hook_name(kind, layer) for kind in kinds for layer in used)
     patterns, streams = (dict(zip(used, recorded[at:], strict=False)) for at in (0, len(used)))
     layers = {layer: view.attention(layer) for layer in streams}
     impossible = future(length, view.device) | ~run.batch.real[:, None, :, None]
-    values = torch.stack([_pattern(path, patterns, streams, layers) for path in paths], 1).masked_fill_(
-        impossible, 0
-    )
+    values = torch.stack([_pattern(path, patterns, streams, layers) for path in paths], 1).masked_fill_(impossible, 0)
     if weighted:
         largest = values.amax((2, 3), keepdim=True)
         values /= largest.where(largest > 0, 1)

@@ -34,10 +34,7 @@ def repeated_tokens(
     pool, random = ordinary_tokens(view), generator(seed)
     # No token twice in a run where the vocabulary allows, so that each has one right continuation.
     even = torch.ones(len(pool), device=CPU)
-    draws = [
-        torch.multinomial(even, length, replacement=len(pool) < length, generator=random)
-        for _ in range(batch)
-    ]
+    draws = [torch.multinomial(even, length, replacement=len(pool) < length, generator=random) for _ in range(batch)]
     run = pool[torch.stack(draws)]
     return torch.cat([run.new_full((batch, 1), view.vocabulary.start), run, run], dim=1).to(view.device)
 

@@ -77,25 +77,19 @@ def ablation_sweep(
         replay = Replay(view, piece.batch, scored[piece.rows])
         cases = [([], 0), *((hooks(piece, head), head.layer) for head in chosen)]
         values = torch.stack(
-            [
-                _measured(metric, replay, *c) if metric else replay.losses(*c)
-                for c in progress(cases, "Ablating heads")
-            ]
+            [_measured(metric, replay, *c) if metric else replay.losses(*c) for c in progress(cases, "Ablating heads")]
         )
         counted = torch.ones_like(values[0], dtype=torch.bool) if metric else replay.scored
         changes.add(torch.cat([values[:1], values[1:] - values[0]]), counted)
 
     means, errors = changes.result()
-    grids = torch.full(
-        (2, view.heads.n_layers, view.heads.n_heads), torch.nan, dtype=torch.float64, device=CPU
-    )
+    grids = torch.full((2, view.heads.n_layers, view.heads.n_heads), torch.nan, dtype=torch.float64, device=CPU)
     for index, (layer, head) in enumerate(chosen, start=1):
         grids[0, layer, head], grids[1, layer, head] = means[index], errors[index]
     change, error = view.take(grids)
     probe = {"input": "repeated tokens, second copy", "seed": seed} if input is None else {}
     return Scores(
-        title=f"{mode.capitalize()} ablation of each "
-        + (f"{kind} edge into {targets}" if targets else "head"),
+        title=f"{mode.capitalize()} ablation of each " + (f"{kind} edge into {targets}" if targets else "head"),
         tensor=change,
         conventions={"mode": mode, "unablated": round(float(means[0]), 4), **probe},
         _axes=(head_axis(view.heads),),

@@ -105,9 +105,7 @@ _EMBEDDING_SIZE = 0.28
 
 def _sinusoids(n_ctx: int, d_model: int) -> Tensor:
     """Fast enough to tell neighbours apart, which a previous-token head needs."""
-    rates = torch.logspace(
-        math.log10(3), math.log10(0.06), (d_model + 1) // 2, dtype=torch.float64, device=CPU
-    )
+    rates = torch.logspace(math.log10(3), math.log10(0.06), (d_model + 1) // 2, dtype=torch.float64, device=CPU)
     angles = torch.arange(n_ctx, device=CPU)[:, None] * rates
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :d_model].float()
 

@@ -179,7 +179,5 @@ class Unembedding:
         rows, wanted = scaled[..., :-1, :].flatten(0, -2), targets.flatten()
         losses = rows.new_empty(len(rows))
         for part in vocabulary_tiles(len(rows), self.raw.shape[1], rows.device):
-            losses[part] = torch.nn.functional.cross_entropy(
-                self.logits(rows[part]), wanted[part], reduction="none"
-            )
+            losses[part] = torch.nn.functional.cross_entropy(self.logits(rows[part]), wanted[part], reduction="none")
         return losses.view(targets.shape)

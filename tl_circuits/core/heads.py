@@ -43,9 +43,7 @@ def path_label(path: Path) -> str:
 
 
 def by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:
-    return {
-        layer: [head.head for head in group] for layer, group in groupby(sorted(heads), lambda h: h.layer)
-    }
+    return {layer: [head.head for head in group] for layer, group in groupby(sorted(heads), lambda h: h.layer)}
 
 
 @dataclass(frozen=True)
@@ -81,9 +79,7 @@ class HeadGrid:
                 heads += self.many(part.split("->") if isinstance(part, str) else part)
         for earlier, later in pairwise(heads):
             if earlier.layer >= later.layer:
-                raise CircuitsError(
-                    f"{earlier} cannot feed {later}: a head reads only what earlier layers wrote."
-                )
+                raise CircuitsError(f"{earlier} cannot feed {later}: a head reads only what earlier layers wrote.")
         return tuple(heads)
 
     def need_layers(self, count: int, analysis: str) -> None:

@@ -13,9 +13,7 @@ class Rotary:
     base: float
     adjacent_pairs: bool
 
-    def rotate(
-        self, x: Float[Tensor, "... seq d_head"], offset: int | None = None
-    ) -> Float[Tensor, "... seq d_head"]:
+    def rotate(self, x: Float[Tensor, "... seq d_head"], offset: int | None = None) -> Float[Tensor, "... seq d_head"]:
         """Turn each row by its own position, or every row by `offset`."""
         exact = torch.float64 if x.dtype == torch.float64 else torch.float32
         rates = self.base ** (-torch.arange(0, self.dims, 2, device=x.device, dtype=exact) / self.dims)

@@ -114,9 +114,7 @@ def build(
             # The native bridge refuses a divisor of 1 in its config, but computes with any.
             stated = replace(architecture, attn_scale=None) if architecture.divisor == 1 else architecture
             config = _config(replace(stated, rotary_adjacent_pairs=True), device, extras)
-            model = library.bridge().boot_native(
-                config, tokenizer=tokenizer, device=device, dtype=config.dtype
-            )
+            model = library.bridge().boot_native(config, tokenizer=tokenizer, device=device, dtype=config.dtype)
             for block in model.blocks:
                 library.unwrap(block.attn).scale = architecture.divisor
             weights = _with_adjacent_pairs(architecture, weights)

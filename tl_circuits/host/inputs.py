@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tl_circuits.core.batch import Batch
-from tl_circuits.core.corpus import Corpus, as_corpus, divide
+from tl_circuits.core.corpus import Corpus, as_corpus, divide, whole
 from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.progress import progress
@@ -22,10 +22,14 @@ _CORPUS_TOKENS = 2**16
 
 
 def as_batch(view: View, input: Any, *, min_length: int = 1) -> Batch:
-    """Text gets the start token if the model's config asks for it. Ids are used as they are."""
+    """Text gets the start token if the model's config asks for it. Ids are used as they are.
+
+    A corpus is cut into contexts: all of a small one, and a sample of a large one's held-out part.
+    """
     if isinstance(input, Corpus):
-        held_out = divide(as_corpus(input, view.vocabulary))[1]
-        input = held_out.rows(min(view.n_ctx, 1024), view.vocabulary.start, _CORPUS_TOKENS)
+        corpus = as_corpus(input, view.vocabulary)
+        text = whole(corpus) if len(corpus) <= _CORPUS_TOKENS else divide(corpus)[1]
+        input = text.rows(min(view.n_ctx, 1024), view.vocabulary.start, _CORPUS_TOKENS)
     if isinstance(input, str):
         input = [input]
     if isinstance(input, list | tuple) and input and all(isinstance(text, str) for text in input):
@@ -76,7 +80,7 @@ class Run:
     """One batch, whose activations come from the user's cache if there is one, or else from the model."""
 
     def __init__(self, view: View, batch: Batch, cache: Any = None, rows: slice = slice(None)) -> None:
-        self.view, self.whole, self.batch, self.cache, self.rows = view, batch, batch[rows], cache, rows
+        self.view, self.entire, self.batch, self.cache, self.rows = view, batch, batch[rows], cache, rows
 
     @classmethod
     def of(cls, view: View, input: Any, cache: Any = None, *, min_length: int = 1) -> "Run":
@@ -87,10 +91,10 @@ class Run:
 
     def pieces(self, description: str) -> Iterator["Run"]:
         """A few rows at a time, so that memory does not grow with the input."""
-        view, length = self.view, self.whole.length
+        view, length = self.view, self.entire.length
         per_row = length * max(view.d_model, view.heads.n_heads * length)
-        for rows in progress(list(tiles(len(self.whole), per_row, view.device)), description):
-            yield Run(view, self.whole, self.cache, rows)
+        for rows in progress(list(tiles(len(self.entire), per_row, view.device)), description):
+            yield Run(view, self.entire, self.cache, rows)
 
     def has(self, name: str) -> bool:
         return self.cache is None or name in self.cache
@@ -116,9 +120,9 @@ class Run:
             raise CircuitsError(f"The cache lacks {name!r}. Include it in names_filter, or leave cache= out.")
         value = self.cache[name] if getattr(self.cache, "has_batch_dim", True) else self.cache[name][None]
         found = [len(value), value.shape[-1 if name.endswith("pattern") else 1]]
-        if found != list(self.whole.tokens.shape):
+        if found != list(self.entire.tokens.shape):
             raise CircuitsError(
-                f"The cache is of a run shaped {found}, and the input is shaped {list(self.whole.tokens.shape)}. "
+                f"The cache is of a run shaped {found}, and the input is shaped {list(self.entire.tokens.shape)}. "
                 "Pass the input that the cache was made from."
             )
         return value

@@ -28,9 +28,7 @@ def load(name: str | Path, *, device: str | torch.device | None = None) -> Any:
         return open_saved(BUNDLED / name, chosen)
     if path.is_dir() and not _is_hugging_face_folder(path):
         if (path / CHECKPOINT_FOLDER).is_dir() and not (path / CONFIG).exists():
-            raise CircuitsError(
-                f"{path} holds an unfinished run. Finish it: tl-circuits train -o {path} --resume"
-            )
+            raise CircuitsError(f"{path} holds an unfinished run. Finish it: tl-circuits train -o {path} --resume")
         return open_saved(path, chosen)
     advice = f"Give one of {', '.join(BUNDLED_NAMES)}, a saved folder, or a name that TransformerLens loads."
     is_local = isinstance(name, Path) or path.is_absolute() or str(name).startswith((".", "~", "mini-"))

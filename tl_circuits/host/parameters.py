@@ -53,8 +53,7 @@ def architecture_of(model: Any, action: str) -> Architecture:
 
 def weights_of(model: Any, architecture: Architecture) -> Weights:
     return {
-        name: _live(model, name).detach().clone(memory_format=torch.contiguous_format)
-        for name in architecture.shapes()
+        name: _live(model, name).detach().clone(memory_format=torch.contiguous_format) for name in architecture.shapes()
     }
 
 

@@ -33,9 +33,7 @@ class Replay:
         self._places = scored.nonzero(as_tuple=True)
         model = view.model
         self._calls: list[tuple[list[Any], dict[str, Any]]] = []
-        self._output = [
-            part for part in (getattr(model, "ln_final", None), model.unembed) if part is not None
-        ]
+        self._output = [part for part in (getattr(model, "ln_final", None), model.unembed) if part is not None]
 
         def note(block: Any, args: Any, kwargs: Any) -> None:
             self._calls.append(([*map(_stateless, args)], {k: _stateless(v) for k, v in kwargs.items()}))

@@ -45,9 +45,7 @@ def save(model: Any, folder: str | Path, *, overwrite: bool = False) -> Path:
     architecture = architecture_of(model, "save")
     check_vacant(folder, overwrite, "Choose another folder, or pass overwrite=True.")
     known, tokenizer = provenance(model), tokenizer_of(model)
-    files = {
-        WEIGHTS: safetensors.torch.save({n: w.cpu() for n, w in weights_of(model, architecture).items()})
-    }
+    files = {WEIGHTS: safetensors.torch.save({n: w.cpu() for n, w in weights_of(model, architecture).items()})}
     roles: dict[str, str] = {}
     if tokenizer is not None:
         definition, roles = describe(tokenizer)
@@ -98,9 +96,7 @@ def open_saved(folder: Path, device: torch.device) -> Any:
         shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
         if architecture.n_layers > len(weights) or shapes != architecture.shapes():
             raise ValueError(f"{WEIGHTS} does not have the shapes that {CONFIG} describes")
-        tokenizer = (
-            assemble(files[TOKENIZER].decode(), config["special_tokens"]) if TOKENIZER in files else None
-        )
+        tokenizer = assemble(files[TOKENIZER].decode(), config["special_tokens"]) if TOKENIZER in files else None
         counts = safetensors.torch.load(files[COUNTS])["counts"] if COUNTS in files else None
         known = Provenance(folder.resolve().name, counts, training=dict(config["training"]))
     except CircuitsError:

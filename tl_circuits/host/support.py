@@ -60,9 +60,7 @@ def _faults(view: View) -> dict[Part, str]:
             if not all(parameter.isfinite().all() for parameter in view.model.parameters()):
                 raise CircuitsError(f"{view.name} has NaN or infinite weights. Load or initialise it again.")
             what = _DESCRIPTIONS[part]
-            faults.setdefault(
-                part, f"has {what} that its weights, read as a standard transformer's, don't give"
-            )
+            faults.setdefault(part, f"has {what} that its weights, read as a standard transformer's, don't give")
     return faults
 
 
@@ -131,8 +129,9 @@ def _mismatches(view: View) -> list[Part]:
         run = record(view.model, tokens, [hook_name(k, i) for k in kinds for i in range(n_layers)], view.take)
         logits = view.take(view.model(tokens))
 
-    def close(ours: Tensor, real: Tensor) -> Tensor:
-        return (ours - real).norm() <= max(1e-3, 8 * view.rounding) * real.norm() + 1e-7
+    def close(ours: Tensor, real: Tensor, summands: Tensor | float = 0.0) -> Tensor:
+        """Where a sum cancels, its rounding error still has the size of its summands."""
+        return (ours - real).norm() <= max(1e-3, 8 * view.rounding) * (real.norm() + summands) + 1e-6
 
     def same_pattern(attention: Attention, scaled: Tensor, real: Tensor) -> Tensor:
         # Rounding errors in a score grow with the size of the query and the key.
@@ -156,7 +155,8 @@ def _mismatches(view: View) -> list[Part]:
         z = rearrange(z, "batch seq head e -> batch head seq e")
         checks["qk"].append(same_pattern(attention, scaled, pattern))
         checks["ov"].append(close(pattern @ attention.V.affine(scaled), z))
-        checks["ov"].append(close(view.written(attention.write(z) + attention.b_O), view.written(out)))
+        summands = (z * attention.W_O.norm(dim=-1)[:, None]).norm()
+        checks["ov"].append(close(view.written(attention.write(z) + attention.b_O), view.written(out), summands))
         if not view.has_mlps:
             checks["ov"].append(close(stream + out, after))
     return [part for part, results in checks.items() if not torch.stack(results).all()]

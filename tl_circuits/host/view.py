@@ -38,8 +38,9 @@ class View:
                 f"Expected a TransformerLens model; got {type(model).__name__}. "
                 "Get one from tl_circuits.load(name) or tl_circuits.attn_only()."
             )
-        self.model, self.cfg = model, model.cfg
-        self.hf_config = getattr(model.original_model, "config", None) if is_bridge(model) else None
+        self.model: Any = model
+        self.cfg: Any = model.cfg
+        self.hf_config: Any = getattr(self.model.original_model, "config", None) if is_bridge(model) else None
         if not self._is_decoder():
             raise CircuitsError(
                 f"{self.name} is an encoder, or otherwise not a causal language model. "
@@ -47,7 +48,7 @@ class View:
             )
         self.heads = HeadGrid(self.cfg.n_layers, self.cfg.n_heads)
         self.n_ctx: int = self.cfg.n_ctx
-        self.raw_W_E: Tensor = model.W_E.detach()
+        self.raw_W_E: Tensor = self.model.W_E.detach()
         self.d_model = self.raw_W_E.shape[1]
         self.device, self.dtype = self.raw_W_E.device, working_dtype(self.raw_W_E.dtype)
         self.vocabulary = Vocabulary(len(self.raw_W_E), tokenizer_of(model))
@@ -72,9 +73,7 @@ class View:
     def rounding(self) -> float:
         """The relative error of one of the host's operations. Hosts keep some in float32 whatever the dtype."""
         tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
-        return max(
-            torch.finfo(dtype).eps for dtype in (self.raw_W_E.dtype, torch.half if tf32 else torch.float)
-        )
+        return max(torch.finfo(dtype).eps for dtype in (self.raw_W_E.dtype, torch.half if tf32 else torch.float))
 
     def take(self, tensor: Tensor) -> Tensor:
         """A tensor in working precision on the working device, which is the embedding's."""
@@ -137,11 +136,7 @@ class View:
 
         def bias(kind: str, *shape: int) -> Tensor:
             value = getattr(block.attn, f"b_{kind}", None)
-            return (
-                torch.zeros(shape, device=self.device, dtype=self.dtype)
-                if value is None
-                else self.take(value)
-            )
+            return torch.zeros(shape, device=self.device, dtype=self.dtype) if value is None else self.take(value)
 
         def for_every_head(shared: Tensor) -> Tensor:
             copies = self.heads.n_heads // len(shared)

@@ -19,9 +19,7 @@ from tl_circuits.core.text import visible
 def circuitsvis_library() -> str:
     source = (files(circuitsvis) / "dist" / "cdn" / "iife.js").read_text(encoding="utf-8")
     source = source.replace("</script", r"<\/script").replace("//# sourceMappingURL", "//")
-    return (
-        f"if (!window.CircuitsVis) {{ window.CircuitsVis = (() => {{\n{source}\nreturn CircuitsVis; }})(); }}"
-    )
+    return f"if (!window.CircuitsVis) {{ window.CircuitsVis = (() => {{\n{source}\nreturn CircuitsVis; }})(); }}"
 
 
 def attention_html(

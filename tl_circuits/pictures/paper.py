@@ -27,9 +27,7 @@ def eigenvalue_panels(heads: Mapping[str, NDArray[np.complex128]], *, title: str
         points = radii * np.exp(1j * np.angle(values))
         place = {"row": index // columns + 1, "col": index % columns + 1}
         ring_style = {"color": "#DDE1E6", "width": 1}
-        figure.add_scatter(
-            x=rings.real, y=rings.imag, mode="lines", line=ring_style, hoverinfo="skip", **place
-        )
+        figure.add_scatter(x=rings.real, y=rings.imag, mode="lines", line=ring_style, hoverinfo="skip", **place)
         figure.add_scatter(
             x=points.real,
             y=points.imag,
@@ -56,9 +54,7 @@ def eigenvalue_panels(heads: Mapping[str, NDArray[np.complex128]], *, title: str
     return figure.update_layout(showlegend=False, title_subtitle_text=subtitle, margin={"t": 84, "l": 24})
 
 
-def positivity_plane(
-    labels: Sequence[str], qk: Sequence[float], ov: Sequence[float], *, title: str
-) -> Figure:
+def positivity_plane(labels: Sequence[str], qk: Sequence[float], ov: Sequence[float], *, title: str) -> Figure:
     figure = blank().add_scatter(
         x=list(ov),
         y=list(qk),
@@ -84,13 +80,9 @@ def positivity_plane(
         clusters.setdefault((round(x * 2.5 - 0.01), round(y * 5)), []).append(index)
     for members in clusters.values() if len(labels) <= 32 else ():
         x, y = (float(np.mean([axis[i] for i in members])) for axis in (ov, qk))
-        text = "<br>".join(
-            ", ".join(labels[i] for i in members[at : at + 3]) for at in range(0, len(members), 3)
-        )
+        text = "<br>".join(", ".join(labels[i] for i in members[at : at + 3]) for at in range(0, len(members), 3))
         anchor, shift = ("right", -10) if x > 0 else ("left", 10)
-        figure.add_annotation(
-            x=x, y=y, text=text, showarrow=False, xanchor=anchor, xshift=shift, font_size=11
-        )
+        figure.add_annotation(x=x, y=y, text=text, showarrow=False, xanchor=anchor, xshift=shift, font_size=11)
     for update in (figure.update_xaxes, figure.update_yaxes):
         update(range=[-1.12, 1.12], zerolinecolor="#C4C9D0")
     return finish(figure, title, x="OV positivity (copying)", y="QK positivity (matching)", height=440)

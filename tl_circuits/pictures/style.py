@@ -52,3 +52,12 @@ def blank() -> Figure:
 
 def plotly_library() -> str:
     return str(plotly.offline.get_plotlyjs())
+
+
+def for_page(figure: Figure) -> tuple[str, str]:
+    """A figure's caption, and the rest of it as JSON. A page's own text wraps on a phone; a title does not."""
+    title = figure.layout.title
+    caption = ". ".join(html.unescape(text) for text in (title.text, title.subtitle.text) if text)
+    figure.layout.title = None
+    figure.update_layout(margin_t=28, height=figure.layout.height - 40)
+    return caption, figure.to_json()

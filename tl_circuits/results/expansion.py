@@ -37,18 +37,13 @@ class Expansion(Result):
 
     def __getitem__(self, label: str) -> Tensor:
         if label not in self.labels:
-            raise CircuitsError(
-                f"There is no term {label!r}. They are named like {self.labels[:3]}; see .labels."
-            )
+            raise CircuitsError(f"There is no term {label!r}. They are named like {self.labels[:3]}; see .labels.")
         return self.tensor[self.labels.index(label)]
 
     @property
     def df(self) -> pd.DataFrame:
         places = ("destination", "source") if self._of_attention else ("position",)
-        axes = [
-            counting_axis(name, size)
-            for name, size in zip(("batch", *places), self.tensor.shape[1:], strict=True)
-        ]
+        axes = [counting_axis(name, size) for name, size in zip(("batch", *places), self.tensor.shape[1:], strict=True)]
         frame = tidy([self._terms.to_dict("list"), *axes], {"value": self.tensor})
         at = {place: place for place in places} if self._of_attention else {"current": "position"}
         return with_tokens(frame, self._tokens, self._ids, **at)

@@ -80,9 +80,7 @@ class ResidualSubspaces(Table):
     deletion: Scores
 
     def plot(self) -> Any:
-        series = {
-            name: self.spectra[name] / self.spectra[name].max() for name in ("embedding", "unembedding")
-        }
+        series = {name: self.spectra[name] / self.spectra[name].max() for name in ("embedding", "unembedding")}
         title = "Singular values of the embedding and unembedding"
         return charts.lines(
             self.spectra["dimension"], {"share of the largest": series}, title=title, x_title="dimension"
@@ -104,9 +102,7 @@ class History(Table):
             "in context (nats)": ("second_copy_gain", "in_context_score"),
         }
         panels = {
-            unit: {
-                name.replace("_", " "): self._frame[name] for name in names if self._frame[name].notna().any()
-            }
+            unit: {name.replace("_", " "): self._frame[name] for name in names if self._frame[name].notna().any()}
             for unit, names in wanted.items()
         }
         drawn = {unit: series for unit, series in panels.items() if series}
@@ -122,3 +118,10 @@ class Reproduction(Table):
 
     def _preview(self) -> tuple[pd.DataFrame, list[str]]:
         return self._frame, self._remarks()
+
+    def __repr__(self) -> str:
+        entry = "{verdict}  {claim}\n       paper: {paper}\n       ours:  {ours}\n       bar:   {bar}"
+        rows = self._frame.to_dict("records")
+        return "\n".join(
+            [*(entry.format(verdict="holds" if row["holds"] else "FAILS", **row) for row in rows), self.title]
+        )

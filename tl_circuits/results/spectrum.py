@@ -39,9 +39,7 @@ class Spectrum(Result):
     @property
     def df(self) -> pd.DataFrame:
         axes = head_axis(self._grid), counting_axis("eigenvalue", self.tensor.shape[2])
-        return tidy(
-            axes, {"real": self.tensor.real, "imaginary": self.tensor.imag, "size": self.tensor.abs()}
-        )
+        return tidy(axes, {"real": self.tensor.real, "imaginary": self.tensor.imag, "size": self.tensor.abs()})
 
     def _ranked(self) -> pd.DataFrame:
         return self.positivity._ranked()

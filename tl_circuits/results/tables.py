@@ -46,16 +46,12 @@ class Table(Result):
         named = rows.assign(**{column: rows[column].map(token_label) for column in token_columns(rows)})
         labels = [self._label.format(**row) for row in named.to_dict("records")]
         errors = rows.get("standard_error")
-        return charts.bars(
-            labels, rows[self._value], errors=errors, title=self.title, of=self._of, unit=self._unit
-        )
+        return charts.bars(labels, rows[self._value], errors=errors, title=self.title, of=self._of, unit=self._unit)
 
 
 def _listed(rows: pd.DataFrame, token: str, value: str) -> str:
     rows = rows.drop_duplicates(f"{token}_id")
-    return "  ".join(
-        f"{visible(text)} ({number:.1f})" for text, number in zip(rows[token], rows[value], strict=True)
-    )
+    return "  ".join(f"{visible(text)} ({number:.1f})" for text, number in zip(rows[token], rows[value], strict=True))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -75,9 +71,7 @@ class Bigrams(Table):
         given, listed = ("next", "token") if backward else ("token", "next")
         groups = self._frame.groupby(f"{given}_id", sort=False)
         rows = [(visible(group[given].iloc[0]), _listed(group, listed, "logit")) for _, group in groups]
-        return pd.DataFrame(
-            rows, columns=["token", "predicted by (logit)" if backward else "predicts (logit)"]
-        )
+        return pd.DataFrame(rows, columns=["token", "predicted by (logit)" if backward else "predicts (logit)"])
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -39,9 +39,7 @@ class Checkpoint:
 
     def write(self, folder: Path) -> None:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
-        record = json.dumps(
-            {"run": self.run, "step": self.step, "history": self.history, "losses": self.losses}
-        )
+        record = json.dumps({"run": self.run, "step": self.step, "history": self.history, "losses": self.losses})
         metadata = {
             "format_version": str(FORMAT_VERSION),
             "record": record,
@@ -71,13 +69,9 @@ class Checkpoint:
         except CircuitsError:
             raise
         except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-            raise CircuitsError(
-                f"{path} is damaged ({error}). Restore it, or start again without resuming."
-            ) from error
+            raise CircuitsError(f"{path} is damaged ({error}). Restore it, or start again without resuming.") from error
         for name, value in checkpoint.run.items():
             if run.get(name) != value:
                 detail = "another corpus" if name == "corpus" else f"{name}={value!r}, not {run.get(name)!r}"
-                raise CircuitsError(
-                    f"The run in {folder} was started with {detail}. Resume it as it was started."
-                )
+                raise CircuitsError(f"The run in {folder} was started with {detail}. Resume it as it was started.")
         return checkpoint

@@ -23,11 +23,7 @@ _FILE_NAME = re.compile(r"[^\n]*\.(txt|md|rst|py|csv|tsv|jsonl|ndjson|gz)", re.I
 
 def _standard_library() -> list[Path]:
     root = Path(sysconfig.get_path("stdlib"))
-    return [
-        path
-        for path in _walk(root, _NOT_LIBRARY)
-        if path.suffix == ".py" and "_sysconfigdata" not in path.name
-    ]
+    return [path for path in _walk(root, _NOT_LIBRARY) if path.suffix == ".py" and "_sysconfigdata" not in path.name]
 
 
 def _walk(folder: Path, ignored: Iterable[str] = ("__pycache__",)) -> Iterator[Path]:
@@ -51,8 +47,7 @@ def _names_files(items: list[Any]) -> bool:
     if any(isinstance(item, os.PathLike) for item in items):
         return True
     return bool(items) and all(
-        isinstance(item, str) and (_FILE_NAME.fullmatch(item) or (len(item) > 1 and _matches(item)))
-        for item in items
+        isinstance(item, str) and (_FILE_NAME.fullmatch(item) or (len(item) > 1 and _matches(item))) for item in items
     )
 
 
@@ -70,9 +65,7 @@ class Documents:
         self.files: dict[Path, bool] = {}  # Whether the user named the file itself.
         self.rows: Iterable[Any] = ()
         if isinstance(source, Mapping):
-            raise CircuitsError(
-                f"The source has several parts, {list(source)}. Pass one, such as source['train']."
-            )
+            raise CircuitsError(f"The source has several parts, {list(source)}. Pass one, such as source['train'].")
         if source is None:
             self.files = dict.fromkeys(_standard_library(), False)
         elif isinstance(source, str | os.PathLike):
@@ -93,7 +86,7 @@ class Documents:
         for name in names:
             if not (matches := _matches(name)):
                 raise CircuitsError(
-                    f"No file or folder matches {str(name)[:80]!r}. Check the path; to pass text itself, put it in a list."
+                    f"No file or folder matches {str(name)[:80]!r}. Check the path. Text itself goes in a list."
                 )
             for path in matches:
                 named = path == Path(name).expanduser()
@@ -119,9 +112,7 @@ class Documents:
             if kind in (".jsonl", ".ndjson"):
                 yield from map(_clean, records.from_json_lines(file, path, self.column))
             elif kind in (".csv", ".tsv"):
-                yield from map(
-                    _clean, records.from_table(file, path, self.column, "," if kind == ".csv" else "\t")
-                )
+                yield from map(_clean, records.from_table(file, path, self.column, "," if kind == ".csv" else "\t"))
             else:
                 yield _pieces(file, path)
 

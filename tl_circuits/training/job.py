@@ -38,13 +38,9 @@ def _stored(path: Path, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     except CircuitsError:
         raise
     except FileNotFoundError:
-        raise CircuitsError(
-            f"There is no run to resume in {path.parent.parent}. Leave --resume out."
-        ) from None
+        raise CircuitsError(f"There is no run to resume in {path.parent.parent}. Leave --resume out.") from None
     except Exception as error:  # The tokenizers library raises bare Exceptions.
-        raise CircuitsError(
-            f"{path} is damaged ({error}). Restore it, or start again with --overwrite."
-        ) from error
+        raise CircuitsError(f"{path} is damaged ({error}). Restore it, or start again with --overwrite.") from error
     # The corpus may have moved: the checkpoint checks its contents.
     for name in given.keys() & options.keys() - {"corpus", *_OUTPUTS}:
         if given[name] != options[name]:
@@ -54,9 +50,7 @@ def _stored(path: Path, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     return options | given, tokenizer
 
 
-def run_job(
-    folder: Path, given: dict[str, Any], device: str | None, resume: bool, overwrite: bool
-) -> History | None:
+def run_job(folder: Path, given: dict[str, Any], device: str | None, resume: bool, overwrite: bool) -> History | None:
     """`given` holds only the options that the user set. Under torchrun, only the first process returns a history."""
     if resume and overwrite:
         raise CircuitsError("--resume continues a run and --overwrite discards it. Choose one.")

@@ -3,12 +3,10 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tl_circuits.activations.head_scores import head_scores
-from tl_circuits.activations.in_context import in_context_score
-from tl_circuits.activations.probes import copies, repeated_tokens
+from tl_circuits.activations.in_context import copy_losses, in_context_score
 from tl_circuits.host.frequencies import ordinary_tokens
 from tl_circuits.host.hooks import suspended
 from tl_circuits.host.view import View
@@ -26,10 +24,8 @@ def measure(model: Any, held_out: Tensor) -> dict[str, float]:
             context = in_context_score(model, held_out)
             figures |= {"held_out_loss": float(context.tensor.mean()), "in_context_score": context.score}
         if view.heads.n_layers and view.n_ctx >= 5 and len(ordinary_tokens(view)) > 1:
-            probe = repeated_tokens(model)
-            losses = in_context_score(model, probe).tensor
-            first, second = (losses[mask[0]].mean() for mask in copies(probe))
-            best = [head_scores(model, kind, probe).tensor.max() for kind in _OF_HEADS[:2]]
-            values = torch.stack([*best, ov_eigenvalues(model).positivity.tensor.max(), first - second])
-            figures |= dict(zip(_OF_HEADS, values.tolist(), strict=True))
+            first, second = copy_losses(model)
+            figures |= {kind: float(head_scores(model, kind).tensor.max()) for kind in ("previous_token", "induction")}
+            figures["positivity"] = float(ov_eigenvalues(model).positivity.tensor.max())
+            figures["second_copy_gain"] = first - second
     return figures

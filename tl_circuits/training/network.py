@@ -19,9 +19,7 @@ class _UnembeddedLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, W_U: Tensor, b_U: Tensor | None, targets: Tensor, dtype: torch.dtype
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, W_U: Tensor, b_U: Tensor | None, targets: Tensor, dtype: torch.dtype) -> Tensor:
         x_grad, W_grad, loss = torch.empty_like(x), torch.zeros_like(W_U), W_U.new_zeros(())
         W = W_U.to(dtype)
         step = max(128, (2**20 if x.device.type == "cpu" else 2**27) // W.shape[1])
@@ -59,11 +57,9 @@ class Network(nn.Module):
 
     def __init__(self, architecture: Architecture, weights: Weights, *, bfloat16: bool = False) -> None:
         super().__init__()
-        self.architecture, self.bfloat16 = architecture, bfloat16
+        self.architecture, self.autocasts = architecture, bfloat16
         self.dtype = working_dtype(getattr(torch, architecture.dtype))
-        matrices = {
-            name: _as_matrix(name, w).to(self.dtype).contiguous().clone() for name, w in weights.items()
-        }
+        matrices = {name: _as_matrix(name, w).to(self.dtype).contiguous().clone() for name, w in weights.items()}
         biases = {name for name in weights if name.rsplit(".", 1)[1].startswith("b")}
         unused = {"pos_embed.W_pos"} if architecture.n_layers == 0 and self._shortformer else set()
         self.trained = {name: nn.Parameter(w) for name, w in matrices.items() if name not in biases | unused}
@@ -121,9 +117,9 @@ class Network(nn.Module):
 
     def forward(self, rows: Int[Tensor, "batch seq+1"]) -> Float[Tensor, ""]:
         """The mean next-token loss."""
-        with torch.autocast("cuda" if rows.is_cuda else "cpu", torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast("cuda" if rows.is_cuda else "cpu", torch.bfloat16, enabled=self.autocasts):
             x = self.final(rows[:, :-1]).flatten(0, 1)
         W_U, b_U = self.trained["unembed.W_U"], self.biases.get("unembed.b_U")
         return _UnembeddedLoss.apply(
-            x, W_U, b_U, rows[:, 1:].flatten(), torch.bfloat16 if self.bfloat16 else self.dtype
+            x, W_U, b_U, rows[:, 1:].flatten(), torch.bfloat16 if self.autocasts else self.dtype
         )

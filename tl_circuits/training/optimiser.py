@@ -14,9 +14,7 @@ _MUON_DECAY = 0.05
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
-def orthogonalise(
-    matrices: Float[Tensor, "n rows columns"], dtype: torch.dtype
-) -> Float[Tensor, "n rows columns"]:
+def orthogonalise(matrices: Float[Tensor, "n rows columns"], dtype: torch.dtype) -> Float[Tensor, "n rows columns"]:
     """Five Newton-Schulz steps, which bring every singular value near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
@@ -31,7 +29,7 @@ class Optimiser:
     """`torch.optim.Muon` is missing before torch 2.9, and works in bfloat16 even where that is slow."""
 
     def __init__(self, network: Network) -> None:
-        self.dtype = torch.bfloat16 if network.bfloat16 else network.dtype
+        self.dtype = torch.bfloat16 if network.autocasts else network.dtype
         self.by_shape: dict[str, list[Tensor]] = defaultdict(list)
         self.others: dict[str, Tensor] = {}
         for name, weight in network.trained.items():

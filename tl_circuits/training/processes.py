@@ -52,11 +52,7 @@ def joined(device: torch.device) -> Iterator[Processes]:
             torch.cuda.set_device(device)
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        yield (
-            Processes(distributed.get_rank(), distributed.get_world_size())
-            if starts or running
-            else Processes()
-        )
+        yield (Processes(distributed.get_rank(), distributed.get_world_size()) if starts or running else Processes())
     finally:
         if starts:
             distributed.destroy_process_group()
@@ -67,10 +63,7 @@ def deferred_interrupt() -> Iterator[threading.Event]:
     """Turn the first Ctrl-C into a flag, so that the step can finish and be saved. A second acts at once."""
     asked = threading.Event()
     previous = signal.getsignal(signal.SIGINT)
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or previous is not signal.default_int_handler
-    ):
+    if threading.current_thread() is not threading.main_thread() or previous is not signal.default_int_handler:
         yield asked
         return
 

@@ -121,14 +121,10 @@ def read_corpus(
         notes = documents.notes
         if total == 0:
             raise CircuitsError(
-                " ".join(
-                    ["The corpus is empty: it holds no text.", *notes[:_NOTES_SHOWN], "Check the source."]
-                )
+                " ".join(["The corpus is empty: it holds no text.", *notes[:_NOTES_SHOWN], "Check the source."])
             )
         tokens = np.memmap(store, dtype=np.int64, mode="r+", shape=(total,))
     if notes:
-        more = [f"... and {len(notes) - _NOTES_SHOWN} more, in the corpus's .notes."] * (
-            len(notes) > _NOTES_SHOWN
-        )
+        more = [f"... and {len(notes) - _NOTES_SHOWN} more, in the corpus's .notes."] * (len(notes) > _NOTES_SHOWN)
         warnings.warn(printable("\n".join(notes[:_NOTES_SHOWN] + more)), stacklevel=2)
     return Corpus(torch.from_numpy(tokens), tokenizer, tuple(notes), np.asarray(starts, dtype=np.int64))

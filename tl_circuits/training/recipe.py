@@ -37,9 +37,7 @@ class Recipe:
 
     def rate(self, step: int) -> float:
         warm_up = min(_WARM_UP, self.steps / 4)
-        return self.learning_rate * min(
-            1, (step + 1) / warm_up, (self.steps - step) / (_COOLING * self.steps)
-        )
+        return self.learning_rate * min(1, (step + 1) / warm_up, (self.steps - step) / (_COOLING * self.steps))
 
     def repeated_rows(self, step: int) -> int:
         if not self.curriculum or step < _REPEATS_FROM:
@@ -53,7 +51,5 @@ class Recipe:
         rows = text.take(random.integers(len(text) - n_ctx + 1, size=(self.batch_size, 1)) + np.arange(n_ctx))
         count, longest = self.repeated_rows(step), max(1, n_ctx // 3)
         periods = random.integers(min(4, longest), longest + 1, size=(count, 1))
-        rows[:count] = np.take_along_axis(
-            random.choice(pool, (count, longest)), np.arange(n_ctx) % periods, axis=1
-        )
+        rows[:count] = np.take_along_axis(random.choice(pool, (count, longest)), np.arange(n_ctx) % periods, axis=1)
         return np.pad(rows, ((0, 0), (1, 0)), constant_values=start)

@@ -16,18 +16,14 @@ _TITLE_LINES = 20
 
 def _named(names: Iterable[str], column: str | None) -> list[str]:
     exact = [name for name in names if name == column]
-    return exact or [
-        name for name in names if name.strip().casefold() == (column or "text").strip().casefold()
-    ]
+    return exact or [name for name in names if name.strip().casefold() == (column or "text").strip().casefold()]
 
 
 def choose_column(names: Sequence[str], column: str | None, where: object) -> str:
     """The named column, else `text`, else the only candidate."""
     found = _named(names, column) or (list(names) if column is None else [])
     if len(found) != 1:
-        problem = (
-            f"has no single column {column!r}" if column else "does not show which column holds the text"
-        )
+        problem = f"has no single column {column!r}" if column else "does not show which column holds the text"
         raise CircuitsError(f"{where} {problem}: it has {list(names)}. Name one with column= (--column).")
     return found[0]
 
@@ -43,9 +39,7 @@ def from_mappings(rows: Iterable[tuple[str, Any]], column: str | None) -> Iterat
                 raise CircuitsError(f"{where} has no {chosen!r}. Mend or remove it.")
             row = row[chosen]
         if not isinstance(row, str | None):
-            raise CircuitsError(
-                f"{where} holds {type(row).__name__} where text should be. Mend or remove it."
-            )
+            raise CircuitsError(f"{where} holds {type(row).__name__} where text should be. Mend or remove it.")
         yield row or ""
 
 
@@ -57,9 +51,7 @@ def from_json_lines(file: IO[str], path: Path, column: str | None) -> Iterator[s
                 try:
                     yield where, json.loads(line, strict=False)
                 except json.JSONDecodeError as error:
-                    raise CircuitsError(
-                        f"{where} is not valid JSON ({error.msg}). Mend or remove it."
-                    ) from None
+                    raise CircuitsError(f"{where} is not valid JSON ({error.msg}). Mend or remove it.") from None
 
     return from_mappings(rows(), column)
 
@@ -68,9 +60,7 @@ def _header(lines: list[str], usual: str, column: str | None) -> tuple[int, str]
     """The header's line and the delimiter. Spreadsheets may put a title or a `sep=` line above it."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
     delimiters = declared[1] if declared else usual + _DELIMITERS
-    filled = [number for number, line in enumerate(lines) if line.strip(_DELIMITERS + " \n")][
-        bool(declared) :
-    ]
+    filled = [number for number, line in enumerate(lines) if line.strip(_DELIMITERS + " \n")][bool(declared) :]
     for number in filled:
         for delimiter in delimiters:
             if _named(next(csv.reader([lines[number]], delimiter=delimiter, skipinitialspace=True)), column):
@@ -127,6 +117,6 @@ def _cells(rows: Any, path: Path, column: str | None, skip: int) -> Iterator[str
             row += [""] * (len(header) - len(row))
         if len(row) < len(header) or any(row[len(header) :]):
             raise CircuitsError(
-                f"{where} has {len(row)} fields where the header has {len(header)}. Quote text that holds the delimiter."
+                f"{where} has {len(row)} fields where the header has {len(header)}. Quote any delimiter in the text."
             )
         yield row[index]

@@ -33,9 +33,7 @@ from tl_circuits.training.recipe import DEFAULT_STEPS, Recipe
 
 Callback = Callable[[Any, dict[str, float]], object]
 
-OCCUPIED = (
-    "Continue its run with resume (--resume), replace it with overwrite (--overwrite), or choose another."
-)
+OCCUPIED = "Continue its run with resume (--resume), replace it with overwrite (--overwrite), or choose another."
 _HELD_OUT_TOKENS = 2**14
 
 
@@ -64,7 +62,6 @@ class _Run:
             )
         self.held_out = held_out.rows(self.n_ctx, self.start, _HELD_OUT_TOKENS)
         self.counts, self.earlier = self.text.counts(architecture.d_vocab), provenance(model)
-        self.counts[self.start] += 1  # It leads every row.
         self.pool = np.setdiff1d(np.flatnonzero(self.counts.numpy()), [self.start])
         if not len(self.pool):
             raise CircuitsError("The corpus holds nothing but the start token. Check its tokenizer.")
@@ -89,9 +86,7 @@ class _Run:
     def _check_finite(self, finite: bool) -> None:
         if not finite:
             kept = (
-                "The last good checkpoint is kept"
-                if self.outputs.folder
-                else "The model keeps its last good weights"
+                "The last good checkpoint is kept" if self.outputs.folder else "The model keeps its last good weights"
             )
             raise CircuitsError(
                 f"The loss or the weights are no longer finite at step {self.step}. {kept}. Lower learning_rate."
@@ -134,9 +129,7 @@ class _Run:
         if self.outputs.folder:
             tensors: dict[str, Tensor] = {**self.network.trained, **self.optimiser.state()}
             self._check_finite(all(bool(tensor.isfinite().all()) for tensor in tensors.values()))
-            Checkpoint(self.identity, self.step, self.outputs.history, self.losses, tensors).write(
-                self.outputs.folder
-            )
+            Checkpoint(self.identity, self.step, self.outputs.history, self.losses, tensors).write(self.outputs.folder)
 
     def loop(self, processes: Processes) -> None:
         recipe, outputs, module = self.recipe, self.outputs, processes.wrap(self.network)
@@ -167,9 +160,7 @@ class _Run:
                 if processes.leads and (last or self.step % outputs.measure_every == 0):
                     row = self.record()
                     shown = {"held-out loss": row["held_out_loss"], "induction": row["induction"]}
-                    bar.set_postfix(
-                        {k: f"{v:.2f}" for k, v in shown.items() if math.isfinite(v)}, refresh=False
-                    )
+                    bar.set_postfix({k: f"{v:.2f}" for k, v in shown.items() if math.isfinite(v)}, refresh=False)
                 if processes.leads and (last or stop or self.step % outputs.checkpoint_every == 0):
                     self.checkpoint()
                 if stop:

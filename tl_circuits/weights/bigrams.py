@@ -41,9 +41,7 @@ class _DirectPath:
     def log_probabilities(self, tokens: np.ndarray, following: np.ndarray) -> np.ndarray:
         """For pairs sorted by their first token, each of whose rows is made once."""
         unique, rows = np.unique(tokens, return_inverse=True)
-        ids, places, columns = (
-            torch.tensor(a, device=CPU).to(self.view.device) for a in (unique, rows, following)
-        )
+        ids, places, columns = (torch.tensor(a, device=CPU).to(self.view.device) for a in (unique, rows, following))
         found = []
         for part in progress(self.tiles(len(unique)), "Bigrams"):
             pairs = slice(*np.searchsorted(rows, [part.start, part.stop]))
@@ -88,9 +86,7 @@ def bigrams(
     given = given if named is None else given.new_tensor(named)
 
     table = path.rows if direction == "forward" else path.columns
-    best = [
-        table(given[part])[:, candidates].topk(min(k, len(candidates))) for part in path.tiles(len(given))
-    ]
+    best = [table(given[part])[:, candidates].topk(min(k, len(candidates))) for part in path.tiles(len(given))]
     logits, found = (
         torch.cat([top.values for top in best]),
         candidates[torch.cat([top.indices for top in best])],
@@ -112,9 +108,7 @@ def bigrams(
     if text is not None:
         counts = BigramCounts.of(whole(text), view.vocabulary.size)
         frame["count"] = counts.count(first, second)
-        frame["counted_probability"] = (
-            frame["count"] / np.where(counts.totals > 0, counts.totals, np.nan)[first]
-        )
+        frame["counted_probability"] = frame["count"] / np.where(counts.totals > 0, counts.totals, np.nan)[first]
         fit = _fit(path, text, counts)
     shared = "With attention layers, the direct path holds only the bigram statistics that they leave out."
     return Bigrams(

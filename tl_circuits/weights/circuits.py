@@ -60,9 +60,7 @@ def qk_circuit(
     query_path, key_path = (view.heads.path(via, head) for via in (query_via, key_via))
     X, conventions = Embedding(view, embedding), offset_convention(view, offset)
     attention = view.attention(layer)
-    queries = X.times(
-        through(view, query_path[:-1], attention.turn(attention.Q.W[index], offset)), query_path[0].layer
-    )
+    queries = X.times(through(view, query_path[:-1], attention.turn(attention.Q.W[index], offset)), query_path[0].layer)
     keys = X.times(through(view, key_path[:-1], attention.K.W[index]), key_path[0].layer)
     return factored(queries, keys.T, embedding=X.label(query_path[0].layer, key_path[0].layer), **conventions)
 

@@ -76,9 +76,7 @@ def random_score(view: View, seed: int) -> float:
     return float(pair_norms(_thin(*factors[:2]), _thin(*factors[2:])).mean())
 
 
-def composition(
-    model: Any, kind: str, *, baseline: bool = True, offset: int = 0, seed: int = 0
-) -> Composition:
+def composition(model: Any, kind: str, *, baseline: bool = True, offset: int = 0, seed: int = 0) -> Composition:
     """Q-, K- or V-composition [source layer, source head, target layer, target head].
 
     `baseline` subtracts the mean score of random matrices. Beating it is not significance: to find a

@@ -104,9 +104,7 @@ def copying_scores(
     return CopyingScores(
         title="Copying",
         tensor=scores,
-        random=pd.DataFrame(
-            {"mean": chance.mean(0).tolist(), "std": chance.std(0).tolist()}, index=_MEASURES
-        ),
+        random=pd.DataFrame({"mean": chance.mean(0).tolist(), "std": chance.std(0).tolist()}, index=_MEASURES),
         conventions={"embedding": X.label(*layers), "k": k, "seed": seed},
         notes=X.notes + (sampled,) * (len(own) < len(trained)),
         _frame=frame,

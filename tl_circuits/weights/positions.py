@@ -51,9 +51,7 @@ def position_preferences(model: Any, *, length: int | None = None, seed: int = 0
     length = min(view.n_ctx, 64 if length is None else length)
     check_count("length", length, minimum=2)
     known, X = frequencies(view), Embedding(view)
-    tokens = torch.multinomial(
-        known.p.to(CPU), _SAMPLES * length, replacement=True, generator=generator(seed)
-    )
+    tokens = torch.multinomial(known.p.to(CPU), _SAMPLES * length, replacement=True, generator=generator(seed))
     stream = view.embed(tokens.view(_SAMPLES, length).to(view.device))
     seen = {X.kind(layer): layer for layer in range(view.heads.n_layers)}
     inputs = {kind: X.seen(stream, layer) for kind, layer in seen.items()}

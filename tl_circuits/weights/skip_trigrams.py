@@ -108,9 +108,7 @@ def _frame(vocabulary: Vocabulary, heads: list[str], ids: np.ndarray, values: np
 def counted(view: View, frame: pd.DataFrame, text: Split, window: int | None) -> TripleCounts:
     window = min(view.n_ctx, 128) - 1 if window is None else window
     check_count("window", window)
-    return count_triples(
-        text, frame[[f"{role}_id" for role in ROLES]].to_numpy(), window, view.vocabulary.start
-    )
+    return count_triples(text, frame[[f"{role}_id" for role in ROLES]].to_numpy(), window, view.vocabulary.start)
 
 
 def search(
@@ -142,9 +140,7 @@ def search(
         _Candidates(torch.searchsorted(in_play[:-1], pool), listed if ids is None else None)
         for pool, ids, listed in zip(pools, named, (n_sources, k, k), strict=True)
     ]
-    n_rows = len(heads) * int(
-        np.prod([min(role.listed or len(role.places), len(role.places)) for role in roles])
-    )
+    n_rows = len(heads) * int(np.prod([min(role.listed or len(role.places), len(role.places)) for role in roles]))
     check_fits(f"A table of {n_rows:,} rows", 400 * n_rows, CPU, "Name fewer tokens or heads, or lower k.")
     weights = known.p[in_play] ** _FREQUENCY_POWER
 
@@ -206,6 +202,4 @@ def skip_trigrams(
     if text is None:
         return table
     counts = counted(view, table.df, whole(text), window)
-    return replace(
-        table, _frame=table.df.assign(count=counts.count, contexts=counts.contexts, lift=counts.lift)
-    )
+    return replace(table, _frame=table.df.assign(count=counts.count, contexts=counts.contexts, lift=counts.lift))

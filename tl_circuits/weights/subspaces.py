@@ -27,9 +27,7 @@ from tl_circuits.weights.composition import Thin, later_layers, pair_norms, pair
 from tl_circuits.weights.eigenvalues import Square, gram
 
 _ROLES = ("Q", "K", "V", "write")
-_COLUMNS = [
-    f"{role.lower()}_{measure}" for measure in ("dimensions", "embedding", "unembedding") for role in _ROLES
-]
+_COLUMNS = [f"{role.lower()}_{measure}" for measure in ("dimensions", "embedding", "unembedding") for role in _ROLES]
 
 
 def _ratio(top: Tensor, bottom: Tensor) -> Tensor:
@@ -61,9 +59,7 @@ def _unembedding_gram(X: Embedding) -> Square:
 
 def _deletion(view: View, of_embedding: list[Tensor]) -> Scores:
     n_layers, n_heads = view.heads.n_layers, view.heads.n_heads
-    scores = torch.full(
-        (1 + n_layers * n_heads, n_layers, n_heads), torch.nan, dtype=view.dtype, device=view.device
-    )
+    scores = torch.full((1 + n_layers * n_heads, n_layers, n_heads), torch.nan, dtype=view.dtype, device=view.device)
     for layer, row in enumerate(of_embedding):
         scores[0, layer] = row
     for target, attention, writers in later_layers(view, "Deletion"):
@@ -100,9 +96,7 @@ def residual_subspaces(model: Any) -> ResidualSubspaces:
     singular = torch.linalg.eigvalsh(torch.stack(embeddings).to(CPU).double()).flip(1).clamp(min=0).sqrt()
     return ResidualSubspaces(
         title="Use of the residual stream",
-        tensor=columns_of(frame, _COLUMNS, embeddings[0]).view(
-            view.heads.n_layers, view.heads.n_heads, len(_COLUMNS)
-        ),
+        tensor=columns_of(frame, _COLUMNS, embeddings[0]).view(view.heads.n_layers, view.heads.n_heads, len(_COLUMNS)),
         spectra=pd.DataFrame(
             {
                 "dimension": range(view.d_model),

@@ -1,0 +1,163 @@
+"""Text as people really save it."""
+
+import csv
+import gzip
+import io
+import json
+from collections import Counter
+
+import datasets
+import pandas as pd
+import pytest
+import torch
+
+import tl_circuits as tlc
+from tl_circuits.core.corpus import divide
+from tl_circuits.training import documents
+
+TEXTS = ['“Café,” she said; it costs €3.\n\tNaïve, "quoted" words.', "Second — and last — document."]
+
+
+@pytest.fixture(scope="module")
+def read(mini_2l):
+    return lambda source, **options: tlc.read_corpus(source, tokenizer=mini_2l.tokenizer, **options).tokens.tolist()
+
+
+@pytest.fixture(scope="module")
+def encode(mini_2l):
+    return lambda text: mini_2l.tokenizer.encode(text, add_special_tokens=False)
+
+
+def table(rows, **dialect):
+    file = io.StringIO()
+    csv.writer(file, lineterminator="\n", **dialect).writerows(rows)
+    return file.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_every_encoding_gives_the_same_tokens(tmp_path, read, encode, encoding, newline):
+    contents = TEXTS[0].replace("\n", newline).encode(encoding)
+    (tmp_path / "a.txt").write_bytes(contents)
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(contents))
+    assert read(tmp_path / "a.txt") == read(str(tmp_path / "a.txt.gz")) == encode(TEXTS[0])
+
+
+ROWS = [["id", "text"], *enumerate(TEXTS)]
+FILES = {
+    "a.jsonl": "\n\n".join(json.dumps({"id": "x", "text": text}) for text in TEXTS),
+    "only.jsonl": "\n".join(json.dumps({"n": 1, "body": text}, ensure_ascii=False) for text in TEXTS),
+    "a.csv": table(ROWS),
+    "semicolons.CSV": table(ROWS, delimiter=";"),
+    "declared.csv": "sep=|\n" + table(ROWS, delimiter="|"),
+    "titled.csv": "My export\n\n" + table([["id", " Text "], *ROWS[1:], ["", ""]]),
+    "single.csv": table([["sentence"], *([text] for text in TEXTS)]),
+    "a.tsv": table(ROWS, delimiter="\t"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_each_row_is_a_document(tmp_path, read, encode, name):
+    (tmp_path / name).write_text(FILES[name], encoding="utf-8")
+    assert read(tmp_path / name) == [*encode(TEXTS[0]), 0, *encode(TEXTS[1])]
+
+
+def test_sources_in_memory_folders_and_globs(tmp_path, read):
+    expected = read(TEXTS)
+    (tmp_path / "sub").mkdir()
+    paths = [tmp_path / "a [1].md", tmp_path / "sub" / "b.py"]
+    for path, text in zip(paths, TEXTS, strict=True):
+        path.write_text(text, encoding="utf-8")
+    dataset = datasets.Dataset.from_dict({"title": ["a", "b"], "story": TEXTS})
+    for source in (
+        tmp_path,
+        f"{tmp_path}/**/*.*",
+        paths,
+        list(map(str, paths)),
+        iter(TEXTS),
+        pd.DataFrame({"text": TEXTS}),
+    ):
+        assert read(source) == expected
+    assert read(dataset, column="story") == expected != read(dataset, column="title")
+    (tmp_path / "photo.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
+    (tmp_path / ".hidden").write_text("secret")
+    with pytest.warns(UserWarning, match="Skipped: .*photo.png is binary"):
+        assert read(tmp_path) == expected
+
+
+def test_unquoted_tsv_keeps_its_quotation_marks(tmp_path, read):
+    (tmp_path / "a.tsv").write_text('text\tlabel\n"Hi," she said\t1\n5" nails\t0\n')
+    assert read(tmp_path / "a.tsv") == read(['"Hi," she said', '5" nails'])
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.csv", b"title,story\na,b\n", r"which column.*\['title', 'story'\].*--column"),
+        ("a.jsonl", b'{"title": "a", "story": "b"}', "which column"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b\n', "line 2, is not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"other": "b"}\n', "line 3, has no 'text'"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": [1]}\n', "line 2, holds list"),
+        ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3, has 3 fields"),
+        ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3, is broken"),
+        ("a.txt", b" \n", "empty"),
+        ("a.csv", b"", "empty"),
+        ("a.bin", bytes(range(256)), "binary"),
+        ("a.txt", "Это русский текст в другой кодировке".encode("cp1251"), "Save it as UTF-8"),
+        ("a.txt.gz", gzip.compress(bytes(range(32, 127)) * 99, mtime=0)[:-20], "damaged or cut short"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, read, name, contents, message):
+    (tmp_path / name).write_bytes(contents)
+    for attempt in (read, tlc.read_corpus):
+        with pytest.raises(tlc.CircuitsError, match=message):
+            attempt(tmp_path / name)
+
+
+def test_a_missing_file_is_not_taken_for_text(read):
+    for source in ("no such file", ["missing.txt"], [__file__, "missing.txt"]):
+        with pytest.raises(tlc.CircuitsError, match="No file or folder matches"):
+            read(source)
+
+
+def test_a_long_document_is_tokenised_as_a_whole(tmp_path, mini_0l, encode, monkeypatch):
+    monkeypatch.setattr(documents, "_PIECE", 701)
+    text = "".join(f"def  f{n}():\n\n{' ' * (n % 9)}return 'é' * {n}   \n" for n in range(900)) + "x" * 3000
+    (tmp_path / "long.py").write_text(text, encoding="utf-8")
+    corpus, ids = tlc.read_corpus(tmp_path / "long.py", tokenizer=mini_0l), encode(text)
+    assert (
+        corpus.tokens.tolist() == ids != [id for at in range(0, len(text), 701) for id in encode(text[at : at + 701])]
+    )
+    assert torch.equal(corpus.counts, torch.tensor(ids).bincount(minlength=4096))
+    rows, counts = tlc.bigrams(mini_0l, corpus=corpus).df, Counter(zip(ids, ids[1:], strict=False))
+    assert list(rows["count"]) == [counts[pair] for pair in zip(rows["token_id"], rows["next_id"], strict=True)]
+
+
+def test_a_five_word_corpus_works_or_is_refused_clearly(mini_1l):
+    corpus = tlc.read_corpus(["one two three two three"], tokenizer="mini-1l")
+    assert tlc.bigrams(mini_1l, " two", corpus=corpus).df.set_index("next").loc[" three", "count"] == 2
+    with pytest.raises(tlc.CircuitsError, match="too small"):
+        tlc.train(tlc.attn_only(1, tokenizer="mini-1l"), corpus)
+    with pytest.raises(tlc.CircuitsError, match="another tokenizer"):
+        tlc.bigrams(mini_1l, corpus=tlc.read_corpus(["one two three"]))
+
+
+def test_whole_documents_are_held_out(mini_2l):
+    texts = [f"Document number {n} says {'so ' * (n % 7)}and ends." for n in range(200)]
+    parts = divide(tlc.read_corpus(texts, tokenizer=mini_2l))
+    training, held_out = (
+        set(mini_2l.tokenizer.decode(next(p.chunks())[0]).split("<|endoftext|>")) - {""} for p in parts
+    )
+    assert training | held_out == set(texts) and not training & held_out and 8 <= len(held_out) <= 14
+
+
+@pytest.mark.contract
+def test_a_trained_tokenizer_builds_a_model_and_is_left_alone(tmp_path):
+    corpus = tlc.read_corpus(TEXTS * 3, vocab_size=280)
+    model = tlc.attn_only(1, tokenizer=corpus.tokenizer, n_ctx=64)
+    assert model.cfg.d_vocab == len(corpus.counts) == 280 and model.tokenizer is not corpus.tokenizer
+    assert model.to_string(model.to_tokens("Any 語 text")[0]) == "<|endoftext|>Any 語 text"
+    tlc.save(model, tmp_path / "model")
+    for name in (tmp_path / "model", str(tmp_path / "model" / "tokenizer.json")):
+        assert torch.equal(tlc.read_corpus(TEXTS * 3, tokenizer=name).tokens, corpus.tokens)

@@ -1,0 +1,189 @@
+"""Published models, against published figures and against their own forward passes."""
+
+import functools
+import json
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from models import MAJOR, close, differ, own_logits, random_tokens, token_losses
+
+import tl_circuits as tlc
+from tl_circuits.activations.probes import copies
+from tl_circuits.core.batch import Batch
+from tl_circuits.host.replay import Replay
+from tl_circuits.host.view import View
+
+GPT2, PYTHIA, SMOL = FAMILIES = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+INDUCTION = [(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)]
+
+
+@functools.lru_cache(maxsize=1)
+def pretrained(name):
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {type(error).__name__}")
+    return tlc.load(name, device="cpu")
+
+
+@pytest.mark.download
+def test_gpt2_matches_the_published_positivity():
+    """Layer 11, as printed in TransformerLens's main demo."""
+    residual = [0.5891, 0.9314, 0.9268, 0.9994, 0.6228, 0.8464, 0.6584, 0.8423, 0.2978, 0.8729, 0.9963, 0.9868]
+    plain = [0.8283, 0.9432, 0.9492, 0.9995, 0.5712, 0.8055, 0.6782, 0.8273, 0.8315, 0.8779, 0.9945, 0.9974]
+    for options, published in (({"basis": "residual"}, residual), ({"embedding": "plain"}, plain)):
+        ours = tlc.ov_eigenvalues(pretrained(GPT2), **options).positivity.tensor[11]
+        assert ours.tolist() == pytest.approx(published, abs=1e-3)
+
+
+@pytest.mark.download
+def test_gpt2s_induction_circuit():
+    found = tlc.induction_circuit(pretrained(GPT2))
+    rows = found.df.set_index("head")
+    assert set(found.heads[:5]) == set(INDUCTION) and found.previous_token_heads[0] == (4, 11)
+    best = rows.loc[list(map(str, found.heads[:5]))]
+    assert (best["fed_by"] == "L4H11").all() and (best["k_rank"] == 1).all() and (best["ov_positivity"] > 0.94).all()
+    assert {(10, 7), (11, 10)} <= set(found.suppressors) and (
+        rows.loc[["L10H7", "L11H10"], "ov_positivity"] < -0.99
+    ).all()
+
+
+@pytest.mark.download
+def test_no_glitch_token_tops_gpt2s_tables():
+    model = pretrained(GPT2)
+    glitches = {
+        " SolidGoldMagikarp",
+        " externalToEVA",
+        " TheNitrome",
+        "rawdownload",
+        " RandomRedditor",
+        "quickShip",
+        "\x01",
+    }
+    rows = tlc.skip_trigrams(model, ["L0H1", "L10H7"], n_sources=20).df
+    assert not glitches & {*rows["source"], *rows["destination"], *rows["out"], *tlc.bigrams(model).df["next"]}
+    assert "estimated" in tlc.bigrams(model, " the").conventions["frequencies"]
+    from tl_circuits.host.frequencies import frequencies
+
+    known = frequencies(View(model)).p
+    assert all(known[model.to_single_token(token)] == 0 for token in glitches) and (known > 0).float().mean() > 0.98
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_raw_processed_and_in_half_precision(name):
+    model = pretrained(name)
+    tokens = tlc.repeated_tokens(model, batch=2, length=12)
+    assert Replay(View(model), Batch.unpadded(tokens), copies(tokens)[1])._usable
+    scores = tlc.head_scores(model, "induction").tensor
+    layer, index = head = divmod(int(scores.argmax()), model.cfg.n_heads)
+    assert scores.max() > 0.8
+
+    def figures(model):
+        return [
+            tlc.ov_eigenvalues(model, basis="residual").positivity.tensor,
+            tlc.composition(model, "K").tensor,
+            tlc.virtual_weights(model, (0, 0), head, "K").AB.norm().log(),
+            tlc.position_preferences(model).tensor[0],
+            tlc.skip_trigrams(model, head, sources=" the", destinations=" of", outs=" the").tensor.asinh(),
+            tlc.ablation_sweep(model, tokens, heads=head).tensor,
+            tlc.ablation_sweep(model, tokens, heads=[(layer - 1, 0)], target=head, kind="K").tensor,
+        ]
+
+    expected = figures(model)
+    ablation = tlc.ablate(model, head, reference=tokens)
+    with torch.no_grad():
+        change = token_losses(model.run_with_hooks(tokens, fwd_hooks=ablation.hooks), tokens) - token_losses(
+            model(tokens), tokens
+        )
+    close(expected[-2][head], change.mean(), 2e-3)
+    variants = [(tlc.load(name, device="cpu").to(torch.bfloat16), 0.2)]
+    if hasattr(model, "enable_compatibility_mode"):
+        variants.append((tlc.load(name, device="cpu"), 5e-3))
+        variants[-1][0].enable_compatibility_mode(disable_warnings=True)
+    for variant, tolerance in variants:
+        for ours, theirs in zip(figures(variant), expected, strict=True):
+            close(ours, theirs, tolerance)
+
+
+@pytest.mark.download
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [PYTHIA])
+def test_a_report_on_a_model_with_mlps(name):
+    report = tlc.report(pretrained(name))
+    assert "induction head" in report.findings[0]
+    linear = {"composition_importance", "attention_terms", "term_importance", "logit_paths"}
+    assert set(json.loads(report.json())["not_applicable"]) == linear
+
+
+def tiny_bridge(kind, **options):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    shape = {
+        "hidden_size": 24,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 2,
+        "intermediate_size": 10,
+        "vocab_size": 300,
+    }
+    config = transformers.AutoConfig.for_model(kind, **shape, initializer_range=0.3, pad_token_id=0, **options)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model.config.architectures = [type(model).__name__]
+    tokenizer = tlc.read_corpus(["text"], vocab_size=257).tokenizer
+    return TransformerBridge.boot_transformers("tiny", hf_model=model, tokenizer=tokenizer, device="cpu")
+
+
+needs_bridge = pytest.mark.skipif(MAJOR < 4, reason="older bridges look the name up even when given the model")
+
+
+@needs_bridge
+@pytest.mark.parametrize("kind", "QKV")
+def test_a_llama_edge_changes_only_its_target(kind, device):
+    model = tiny_bridge("llama", num_key_value_heads=2, head_dim=8).to(device)
+    tokens = random_tokens(model)
+    clean = model.run_with_cache(tokens)[1]["z", 1]
+    with tlc.ablate_edge(model, "L0H1", "L1H3", kind):
+        cut = model.run_with_cache(tokens)[1]["z", 1]
+    close(cut[:, :, :3], clean[:, :, :3], 1e-5)
+    differ(cut[:, :, 3], clean[:, :, 3])
+    assert tlc.skip_trigrams(model).tensor.device.type == device
+
+
+@needs_bridge
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("qwen3", {"num_key_value_heads": 2, "head_dim": 8}, "QK norm"),
+        ("olmo2", {}, "post-norm"),
+        ("opt", {"do_layer_norm_before": False, "ffn_dim": 10, "word_embed_proj_dim": 24}, "post-norm"),
+        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
+    ],
+)
+def test_other_architectures_are_refused_by_name(kind, options, message):
+    model = tiny_bridge(kind, **options)
+    with pytest.raises(tlc.CircuitsError, match=message):
+        tlc.composition(model, "K")
+    if kind != "opt":  # The bridge itself cannot run a post-norm OPT.
+        assert tlc.ablation_sweep(model, random_tokens(model)).tensor.isfinite().all()
+
+
+@pytest.mark.skipif(MAJOR < 4, reason="serves the files that TransformerLens 4's loader asks for")
+@pytest.mark.parametrize(("name", "shortformer"), [("attn-only-2l", False), ("attn-only-2l-demo", True)])
+def test_published_attention_only_checkpoints_load_by_name(name, shortformer, tmp_path, monkeypatch):
+    """Their layout and options at a small size, served from a folder in place of the Hub."""
+    from models import SHAPE, random_model
+
+    from tl_circuits.host.parameters import architecture_of, weights_of
+
+    source = random_model(positions="shortformer" if shortformer else "standard", dtype=torch.float32)
+    torch.save(weights_of(source, architecture_of(source, "test")), tmp_path / "model_final.pth")
+    options = {"n_layers": 2, "d_mlp": 80, "act_fn": "solu_ln", "attn_only": True, "normalization": "LN"}
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE | options | {"shortformer_pos": shortformer}))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, file: tmp_path / file)
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", lambda *_: ["model_final.pth"])
+    model, tokens = tlc.load(name, device="cpu"), random_tokens(source)
+    close(tlc.expand_logits(model, tokens).tensor.sum(0), own_logits(source, tokens), 1e-4)

@@ -1,0 +1,187 @@
+"""The face that all results share, on every device, and the errors that users meet."""
+
+import gc
+import html
+import pickle
+import weakref
+
+import pytest
+import torch
+from models import SHAPE, close, random_model, random_tokens
+from torch.overrides import TorchFunctionMode
+
+import tl_circuits as tlc
+from tl_circuits.core.text import visible
+
+TEXT = torch.randint(1, 37, (2000,), generator=torch.Generator().manual_seed(0))
+
+ANALYSES = {
+    "bigrams": lambda m, x: tlc.bigrams(m, corpus=TEXT),
+    "backward bigrams": lambda m, x: tlc.bigrams(m, 3, direction="backward"),
+    "skip_trigrams": lambda m, x: tlc.skip_trigrams(m, corpus=TEXT),
+    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(m, TEXT, min_count=1),
+    "ov_eigenvalues": lambda m, x: tlc.ov_eigenvalues(m).positivity,
+    "qk_eigenvalues": lambda m, x: tlc.qk_eigenvalues(m, key_via="L0H1").positivity,
+    "ov_eigenvectors": lambda m, x: tlc.ov_eigenvectors(m, "L0H1"),
+    "copying_scores": lambda m, x: tlc.copying_scores(m),
+    "position_preferences": lambda m, x: tlc.position_preferences(m),
+    "composition": lambda m, x: tlc.composition(m, "Q"),
+    "residual_subspaces": lambda m, x: tlc.residual_subspaces(m),
+    "deletion": lambda m, x: tlc.residual_subspaces(m).deletion,
+    "head_scores": lambda m, x: tlc.head_scores(m, "induction"),
+    "ablation_sweep": lambda m, x: tlc.ablation_sweep(m),
+    "edge sweep": lambda m, x: tlc.ablation_sweep(m, x, target="L1H0", kind="K"),
+    "expand_logits": lambda m, x: tlc.expand_logits(m, x, versus=3).by("order"),
+    "term_sources": lambda m, x: tlc.term_sources(m, x, "L0H0 -> L1H1"),
+    "expand_attention": lambda m, x: tlc.expand_attention(m, x, "L1H1"),
+    "term_importance": lambda m, x: tlc.term_importance(m, x),
+    "split": lambda m, x: tlc.term_importance(m, x, split="head").split,
+    "composition_importance": lambda m, x: tlc.composition_importance(m, x),
+    "in_context_score": lambda m, x: tlc.in_context_score(m, x),
+    "attention": lambda m, x: tlc.attention(m, x),
+    "table_fidelity": lambda m, x: tlc.table_fidelity(m, x),
+    "induction_circuit": lambda m, x: tlc.induction_circuit(m, threshold=0.01),
+    "positivity_plane": lambda m, x: tlc.positivity_plane(m),
+}
+
+
+def small_model(**options):
+    return random_model(dtype=torch.float32, positions="rotary", n_key_value_heads=2, **options)
+
+
+@pytest.mark.parametrize("name", [*ANALYSES, "spectrum", "history"])
+def test_every_result_has_the_same_face(name):
+    others = {"spectrum": lambda m, x: tlc.ov_eigenvalues(m), "history": lambda m, x: tlc.train(m, TEXT, steps=2)}
+    model = small_model()
+    result, alive = (ANALYSES | others)[name](model, random_tokens(model)), weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None and isinstance(result, tlc.Result) and not result.tensor.requires_grad
+    assert len(result.top(2)) == min(2, len(result.df)) and pickle.loads(pickle.dumps(result)).df.equals(result.df)
+    assert len(repr(result).splitlines()) < 20 and html.escape(result.title) in result._repr_html_()
+    layout, traces = result.plot().layout, result.plot().data
+    assert (
+        layout.title.text and layout.yaxis.title.text and any(axis.title.text for axis in result.plot().select_xaxes())
+    )
+    assert any(trace.hovertemplate or trace.hovertext is not None for trace in traces)
+    with pytest.raises(AttributeError):
+        result.tensor = None
+
+
+def test_signed_scales_are_centred_on_zero():
+    model = small_model()
+    assert tlc.composition(model, "K").plot().data[0].zmid == 0
+    assert tlc.head_scores(model, "induction").plot().data[0].zmin == 0
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_each_device_gives_the_cpus_answer(name, device):
+    model, on_cpu = small_model(device=device), small_model()
+    result = ANALYSES[name](model, random_tokens(model))
+    assert result.tensor.device.type == device
+    close(result.tensor, ANALYSES[name](on_cpu, random_tokens(on_cpu)).tensor, 1e-3)
+
+
+def test_ablation_and_circuits_on_each_device(device):
+    def outputs(model):
+        tokens = random_tokens(model)
+        with tlc.ablate(model, "L0H1", positions=[1, 4], freeze_patterns=tokens.cpu()):
+            logits = model(tokens)
+        return logits, tlc.top_entries(tlc.qk_circuit(model, "L1H1", key_via="L0H0", offset=2), 2)[0]
+
+    for ours, expected in zip(outputs(small_model(device=device)), outputs(small_model()), strict=True):
+        assert ours.device.type == device
+        close(ours, expected, 1e-3)
+
+
+class NoStrayTensors(TorchFunctionMode):
+    """With the default device set to meta, a tensor made without `device=` shows itself."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        assert not (isinstance(result, torch.Tensor) and result.is_meta), f"{function.__name__} lacks device="
+        return result
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_no_tensor_is_made_on_the_default_device(name):
+    model = small_model()
+    tokens = random_tokens(model)
+    with torch.device("meta"), NoStrayTensors():
+        with pytest.raises(AssertionError, match="lacks device="):
+            torch.ones(1)
+        assert ANALYSES[name](model, tokens).tensor.device.type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("token", "shown"),
+    [
+        (" a", "␣a"),
+        ("\n", "↵"),
+        ("\t\r", "⇥␍"),
+        ("\n" + " " * 7, "↵␣×7"),
+        (" " * 8, "␣×8"),
+        ("\x1b[2J", r"\x1b[2J"),
+        ("\u202e", r"\u202e"),
+        ("\xa0", r"\xa0"),
+        ("", "∅"),
+        ("<b>", "<b>"),
+        ("é語", "é語"),
+    ],
+)
+def test_the_formatter_makes_tokens_visible(token, shown):
+    assert visible(token) == shown
+
+
+def test_tokens_stay_text(marked_up_model):
+    tokens = ["<b>", "</script>", "&amp;", "\n", " ", r"\xe2", "\x1b"]
+    for result in (
+        tlc.skip_trigrams(marked_up_model, "L0H0", sources=tokens, k=1),
+        tlc.bigrams(marked_up_model, tokens, k=1),
+    ):
+        page = result._repr_html_()
+        for token in tokens:
+            assert visible(token) in repr(result) and f"<td>{html.escape(visible(token))}</td>" in page
+        assert "</script>" not in page and "\x1b" not in repr(result)
+        assert not any("<" in label for label in result.plot().layout.yaxis.ticktext)
+    assert tlc.attention(marked_up_model, "</script><b>").html().count("</script>") == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: tlc.ov_circuit(m, "L2H0"), "Unknown head L2H0.*L0H0 to L1H7"),
+        (lambda m: tlc.ablate(m, ["L0H0", (1, -1)]), "Unknown head L1H-1"),
+        (lambda m: tlc.ablate(m, 3), "does not name a head"),
+        (lambda m: tlc.qk_circuit(m, "head five"), "does not name a head"),
+        (lambda m: tlc.ov_circuit(m, "L0H0", via="L1H0"), "L1H0 cannot feed L0H0"),
+        (lambda m: tlc.ablate_edge(m, "L1H0", "L1H1", "K"), "cannot feed"),
+        (lambda m: tlc.qk_eigenvalues(m, key_via="L1H0"), "last layer"),
+        (lambda m: tlc.qk_circuit(m, "L0H0", offset=1), "rotary"),
+        (lambda m: tlc.bigrams(m, " returnn"), r"splits into 2 tokens, \[' return', 'n'\]. Near tokens: ' return'"),
+        (lambda m: tlc.bigrams(m, ""), "not a single token"),
+        (lambda m: tlc.skip_trigrams(m, sources=[4096]), "4096 is out of range.*0 to 4095"),
+        (lambda m: tlc.skip_trigrams(m, k=0), "k must be"),
+        (lambda m: tlc.expand_logits(m, torch.tensor([1, -2])), "-2 is out of range"),
+        (lambda m: tlc.expand_logits(m, torch.ones(3)), "tensor of ids"),
+        (lambda m: tlc.expand_logits(m, torch.tensor([1])), "too short"),
+        (lambda m: tlc.attention(m, ""), "empty"),
+        (lambda m: tlc.attention(m, []), "empty"),
+        (lambda m: tlc.term_importance(m, "word " * 200), "too long.*128"),
+        (lambda m: tlc.repeated_tokens(m, length=64), "at most 63"),
+        (lambda m: tlc.head_scores(m, "induction", "no repeats"), "No token repeats"),
+        (lambda m: tlc.head_scores(m, "inductive"), "kind must be one of"),
+        (lambda m: tlc.composition(m, "O"), "kind must be one of"),
+        (lambda m: tlc.ov_eigenvalues(m, embedding="mlp0"), "needs a model with MLPs"),
+        (lambda m: tlc.ablate(m, "L0H0", mode="resample"), "needs reference"),
+        (lambda m: tlc.ablation_sweep(m, metric=lambda logits, tokens: logits), "one number for each"),
+        (lambda m: tlc.composition(tlc.attn_only(1, **SHAPE), "K"), "at least 2 attention layers.*has 1"),
+        (lambda m: tlc.skip_trigrams(tlc.attn_only(0, **SHAPE)), "at least 1 attention layer"),
+        (lambda m: tlc.attention(tlc.attn_only(1, **SHAPE), "text"), "no tokenizer"),
+        (lambda m: tlc.expand_attention(m, torch.ones(200_000, 128, dtype=torch.int8), "L1H0"), "GB free"),
+        (lambda m: tlc.skip_trigrams(m, k=4000, n_sources=4000), "GB free"),
+    ],
+)
+def test_errors_name_the_cause(mini_2l, call, message):
+    with pytest.raises(tlc.CircuitsError, match=message):
+        call(mini_2l)

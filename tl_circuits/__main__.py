@@ -1,0 +1,3 @@
+from tl_circuits.cli import main
+
+main()

@@ -1,0 +1,88 @@
+"""Every public name. Adding one here makes it a promise."""
+
+from tl_circuits.activations.ablation import Ablation, ablate
+from tl_circuits.activations.attention_terms import expand_attention
+from tl_circuits.activations.edges import ablate_edge
+from tl_circuits.activations.head_scores import head_scores
+from tl_circuits.activations.importance import composition_importance, term_importance
+from tl_circuits.activations.in_context import in_context_score
+from tl_circuits.activations.logits import expand_logits, term_sources
+from tl_circuits.activations.patterns import attention
+from tl_circuits.activations.probes import repeated_tokens
+from tl_circuits.activations.sweep import ablation_sweep
+from tl_circuits.core.corpus import Corpus
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.heads import Head
+from tl_circuits.host.build import attn_only, attn_only_config
+from tl_circuits.host.loading import load
+from tl_circuits.host.storage import save
+from tl_circuits.reporting.page import Report, report
+from tl_circuits.results.base import Result
+from tl_circuits.results.expansion import Expansion
+from tl_circuits.results.scores import Scores
+from tl_circuits.results.spectrum import Spectrum
+from tl_circuits.results.tables import Table
+from tl_circuits.studies.bugs import skip_trigram_bugs
+from tl_circuits.studies.fidelity import table_fidelity
+from tl_circuits.studies.induction import induction_circuit, positivity_plane
+from tl_circuits.studies.reproduce import reproduce
+from tl_circuits.training.reading import read_corpus
+from tl_circuits.training.trainer import train
+from tl_circuits.weights.bigrams import bigrams
+from tl_circuits.weights.circuits import ov_circuit, qk_circuit, top_entries, virtual_weights
+from tl_circuits.weights.composition import composition
+from tl_circuits.weights.copying import copying_scores
+from tl_circuits.weights.eigenvalues import ov_eigenvalues, ov_eigenvectors, qk_eigenvalues
+from tl_circuits.weights.positions import position_preferences
+from tl_circuits.weights.skip_trigrams import skip_trigrams
+from tl_circuits.weights.subspaces import residual_subspaces
+
+__all__ = [
+    "Ablation",
+    "CircuitsError",
+    "Corpus",
+    "Expansion",
+    "Head",
+    "Report",
+    "Result",
+    "Scores",
+    "Spectrum",
+    "Table",
+    "ablate",
+    "ablate_edge",
+    "ablation_sweep",
+    "attention",
+    "attn_only",
+    "attn_only_config",
+    "bigrams",
+    "composition",
+    "composition_importance",
+    "copying_scores",
+    "expand_attention",
+    "expand_logits",
+    "head_scores",
+    "in_context_score",
+    "induction_circuit",
+    "load",
+    "ov_circuit",
+    "ov_eigenvalues",
+    "ov_eigenvectors",
+    "position_preferences",
+    "positivity_plane",
+    "qk_circuit",
+    "qk_eigenvalues",
+    "read_corpus",
+    "repeated_tokens",
+    "report",
+    "reproduce",
+    "residual_subspaces",
+    "save",
+    "skip_trigram_bugs",
+    "skip_trigrams",
+    "table_fidelity",
+    "term_importance",
+    "term_sources",
+    "top_entries",
+    "train",
+    "virtual_weights",
+]

@@ -1,0 +1,1 @@
+"""Private: results into one HTML page."""

@@ -1,0 +1,1 @@
+"""Private: analyses that need both weights and runs."""

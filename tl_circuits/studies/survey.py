@@ -1,0 +1,129 @@
+"""Every analysis that a report shows, run once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tl_circuits.activations.attention_terms import expand_attention
+from tl_circuits.activations.head_scores import head_scores
+from tl_circuits.activations.importance import composition_importance, term_importance
+from tl_circuits.activations.in_context import in_context_score
+from tl_circuits.activations.logits import expand_logits
+from tl_circuits.activations.patterns import attention
+from tl_circuits.activations.probes import repeated_tokens
+from tl_circuits.activations.sweep import ablation_sweep
+from tl_circuits.core.corpus import Corpus
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.heads import Head
+from tl_circuits.core.progress import progress
+from tl_circuits.host.inputs import as_batch
+from tl_circuits.host.view import View
+from tl_circuits.results.base import Result
+from tl_circuits.studies.bugs import skip_trigram_bugs
+from tl_circuits.studies.fidelity import table_fidelity
+from tl_circuits.studies.induction import induction_circuit, positivity_plane
+from tl_circuits.weights.bigrams import bigrams
+from tl_circuits.weights.composition import composition
+from tl_circuits.weights.copying import copying_scores
+from tl_circuits.weights.eigenvalues import ov_eigenvalues
+from tl_circuits.weights.positions import position_preferences
+from tl_circuits.weights.skip_trigrams import skip_trigrams
+from tl_circuits.weights.subspaces import residual_subspaces
+
+_SENTENCE = (
+    "Captain Ashgrove opened the letter. It said that Captain Ashgrove must sail for Valdoria, for Valdoria burned."
+)
+_SHOWN_TOKENS = 48
+_SHOWN_HEADS = 16
+_VOCABULARY = 4096
+_BUG_TOKENS = 20_000  # With less text, hardly any triple is seen often enough to judge.
+
+
+@dataclass(frozen=True)
+class Survey:
+    name: str
+    shape: dict[str, Any]
+    text: str
+    results: dict[str, Result]
+    refusals: dict[str, str]  # Why each missing result does not apply.
+
+
+def survey(model: Any, input: Any, origin: str) -> Survey:
+    """`origin` says in words what `input` is."""
+    view = View(model)
+    large = len(view.heads.all()) > 2 * _SHOWN_HEADS or view.has_mlps
+    batch = None if input is None else as_batch(view, input, min_length=2)
+    results: dict[str, Any] = {}
+    refusals: dict[str, str] = {}
+
+    def text() -> Any:
+        if batch is None:
+            raise CircuitsError("This model has no tokenizer to read text with. Pass token ids as the input.")
+        # A large model gets about 4,000 tokens.
+        return batch.tokens[:: max(1, batch.tokens.numel() // 4096)] if large and isinstance(input, Corpus) else input
+
+    def corpus() -> Corpus:
+        if not isinstance(input, Corpus) or len(input) < _BUG_TOKENS:
+            raise CircuitsError(f"Finding bugs takes a corpus of {_BUG_TOKENS:,} tokens or more. Give one with --text.")
+        return input
+
+    def excerpt() -> Any:
+        if origin != "your text" and view.vocabulary.tokenizer is not None:
+            return [view.vocabulary.start, *view.vocabulary.encode(_SENTENCE)][: view.n_ctx]
+        tokens = as_batch(view, text())
+        return tokens.tokens[0][tokens.real[0]][:_SHOWN_TOKENS]
+
+    def shown_heads() -> list[Head]:
+        circuit = results.get("induction_circuit")
+        found = sorted(circuit.previous_token_heads + circuit.heads[:7]) if circuit else []
+        return (found if large and found else view.heads.all())[:_SHOWN_HEADS]
+
+    def probe() -> Any:
+        return repeated_tokens(model, batch=1, length=max(1, min(16, (view.n_ctx - 1) // 2)))
+
+    def induction_head() -> Head:
+        if not (circuit := results.get("induction_circuit")):
+            raise CircuitsError("No induction head was found whose attention could be expanded.")
+        return Head(*circuit.heads[0])
+
+    order = None if view.heads.n_layers <= 2 else 2
+    analyses: dict[str, Callable[[], Result]] = {
+        "bigrams": lambda: bigrams(model, k=6),
+        "skip_trigrams": lambda: skip_trigrams(model, n_sources=10 if large else 30, max_vocabulary=_VOCABULARY),
+        "table_fidelity": lambda: table_fidelity(model, text()),
+        "skip_trigram_bugs": lambda: skip_trigram_bugs(
+            model, corpus(), n_sources=20, max_tokens=_BUG_TOKENS, max_vocabulary=_VOCABULARY
+        ),
+        "position_preferences": lambda: position_preferences(model, length=32),
+        "ov_eigenvalues": lambda: ov_eigenvalues(model),
+        "copying_scores": lambda: copying_scores(model, max_sources=128 if large else None),
+        **{f"{kind.lower()}_composition": partial(composition, model, kind) for kind in "QKV"},
+        "composition_importance": lambda: composition_importance(model, text()),
+        "residual_subspaces": lambda: residual_subspaces(model),
+        "induction_circuit": lambda: induction_circuit(model),
+        "induction_scores": lambda: head_scores(model, "induction"),
+        "positivity_plane": lambda: positivity_plane(model),
+        "attention_terms": lambda: expand_attention(model, probe(), induction_head(), max_order=1),
+        "attention_on_text": lambda: attention(model, excerpt(), heads=shown_heads()),
+        "attention_on_repeats": lambda: attention(model, probe(), heads=shown_heads()),
+        "ablation_sweep": lambda: ablation_sweep(model),
+        "term_importance": lambda: term_importance(model, text(), split="layer" if view.heads.n_layers > 1 else None),
+        "logit_paths": lambda: expand_logits(model, excerpt(), max_order=order),
+        "in_context_score": lambda: in_context_score(model, text()),
+    }
+    for name, analysis in progress(analyses.items(), "Analysing"):
+        try:
+            results[name] = analysis()
+        except CircuitsError as error:
+            refusals[name] = str(error)
+    shape = {
+        "layers": view.heads.n_layers,
+        "heads a layer": view.heads.n_heads if view.heads.n_layers else 0,
+        "width": view.d_model,
+        "context": view.n_ctx,
+        "vocabulary": view.vocabulary.size,
+        "positions": view.positions,
+        "MLPs": "yes" if view.has_mlps else "none",
+    }
+    return Survey(view.name, shape, origin, results, refusals)
