@@ -4,6 +4,8 @@ import math
 import warnings
 from importlib.metadata import version
 
+import huggingface_hub
+import pytest
 import torch
 
 MAJOR = int(version("transformer-lens").split(".")[0])
@@ -13,6 +15,13 @@ DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backe
 SHAPE = {"d_model": 20, "n_heads": 4, "d_head": 6, "n_ctx": 17, "d_vocab": 37}
 NORMS = ["LN", "LNPre", "RMS", "RMSPre", None]
 POSITIONS = ["shortformer", "standard", "rotary"]
+
+
+def skip_if_offline(name):
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {type(error).__name__}")
 
 
 def supports(host, positions):

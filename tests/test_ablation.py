@@ -4,7 +4,18 @@ import math
 
 import pytest
 import torch
-from models import HOSTS, Dense, attn_weight, close, differ, random_model, random_tokens, token_losses, wired_induction
+from models import (
+    HOSTS,
+    MAJOR,
+    Dense,
+    attn_weight,
+    close,
+    differ,
+    random_model,
+    random_tokens,
+    token_losses,
+    wired_induction,
+)
 
 import tl_circuits as tlc
 
@@ -95,19 +106,19 @@ def test_ablation_works_beside_the_users_hooks_and_caches(host):
     assert torch.equal(model.run_with_cache(tokens)[1][Z0], doubled)
 
 
-def test_mean_ablation_works_during_generation(mini_2l, circuit):
-    prompt = tlc.repeated_tokens(mini_2l, batch=1, length=20)
+def test_mean_ablation_works_during_generation():
+    model = wired_induction()
+    prompt = tlc.repeated_tokens(model, batch=1)
 
     def generated(**options):
-        return mini_2l.generate(
-            prompt[:, :31], max_new_tokens=5, do_sample=False, stop_at_eos=False, verbose=False, **options
+        return model.generate(
+            prompt[:, :16], max_new_tokens=5, do_sample=False, stop_at_eos=False, verbose=False, **options
         )
 
-    assert torch.equal(generated(), prompt[:, :36])
-    with tlc.ablate(mini_2l, circuit.heads):
-        assert torch.equal(generated(), generated(use_past_kv_cache=False)) and not torch.equal(
-            generated(), prompt[:, :36]
-        )
+    assert torch.equal(generated(), prompt[:, :21])
+    with tlc.ablate(model, "L1H2"):
+        assert torch.equal(generated(), generated(use_past_kv_cache=False))
+        assert not torch.equal(generated(), prompt[:, :21])
 
 
 def test_frozen_patterns_leave_only_the_value_paths(host):
@@ -153,7 +164,11 @@ def test_a_shared_key_edge_respects_left_padding(host):
     tokens = random_tokens(model, batch=1)
     mask = (torch.arange(11) >= 3)[None].long()
     with tlc.ablate_edge(model, "L0H1", "L1H3", "K"):
-        close(model(tokens, attention_mask=mask)[:, 3:], model(tokens[:, 3:]), 1e-4)
+        if (MAJOR, host) == (3, "native"):
+            with pytest.raises(tlc.CircuitsError, match="left padding"):
+                model(tokens, attention_mask=mask)
+        else:
+            close(model(tokens, attention_mask=mask)[:, 3:], model(tokens[:, 3:]), 1e-4)
 
 
 @pytest.mark.parametrize(

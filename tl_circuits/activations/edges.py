@@ -9,16 +9,19 @@ from typing import Any
 
 import torch
 from einops import einsum
+from jaxtyping import Bool
 from torch import Tensor
 
 from tl_circuits.activations.ablation import Ablation, Replacement, Z
 from tl_circuits.core.errors import CircuitsError, check_choice
-from tl_circuits.core.folded import Attention, causal_softmax
+from tl_circuits.core.folded import causal_softmax
 from tl_circuits.core.heads import Head, HeadsLike, by_layer
 from tl_circuits.host.hooks import Hook, hook_name
 from tl_circuits.host.inputs import Input
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
+
+_SHARED = "With grouped queries, K and V edges"
 
 
 def read_for_edges(model: Any, kind: Any) -> View:
@@ -70,7 +73,7 @@ class _Target:
     def _read_change(self, stream: Tensor, hook: Any) -> None:
         change = sum(value for layer, value in self.changes.items() if layer < self.layer)
         scaled = change / self.attention.norm.scale(stream.to(self.reader))
-        self.seen["change"] = einsum(scaled, self.reader, "b s d, h d e -> b s h e")
+        self.seen = {"change": einsum(scaled, self.reader, "b s d, h d e -> b s h e")}
 
     def _edit(self, x: Tensor, hook: Any) -> Tensor:
         return x + self.seen.pop("change").to(x) if "change" in self.seen else x
@@ -79,24 +82,27 @@ class _Target:
         """Shared keys and values can't be edited for one head, so its `z` is corrected instead."""
         if "change" not in self.seen:
             return z
-        change, pattern = self.seen.pop("change").transpose(1, 2), self.seen["pattern"].to(self.reader)
-        if pattern.shape[-1] != pattern.shape[-2]:
-            raise CircuitsError("With grouped queries, K and V edges need whole passes. Pass use_past_kv_cache=False.")
-        if self.kind == "V":
-            return z + (pattern @ change).transpose(1, 2).to(z)
+        change, attention = self.seen.pop("change").transpose(1, 2), self.attention
         q, k, v = (
             x.to(self.reader).transpose(1, 2).repeat_interleave(z.shape[2] // x.shape[2], dim=1)
             for x in (self.seen[name] for name in "qkv")
         )
-        return z + (_pattern_change(self.attention, q, k, change, pattern) @ v).transpose(1, 2).to(z)
+        before, after = (attention.turn(q) @ attention.turn(keys).mT / attention.divisor for keys in (k, k + change))
+        padding = self._padding(causal_softmax(before), v, z.to(v).transpose(1, 2))
+        before, after = (causal_softmax(x.masked_fill(padding, torch.finfo(x.dtype).min)) for x in (before, after))
+        return z + (before @ change if self.kind == "V" else (after - before) @ v).transpose(1, 2).to(z)
 
-
-def _pattern_change(attention: Attention, q: Tensor, k: Tensor, change: Tensor, real: Tensor) -> Tensor:
-    before, after = (attention.turn(q) @ attention.turn(keys).mT / attention.divisor for keys in (k, k + change))
-    # Hooks don't show the attention mask. A key is padding if the scores give it attention and the host none.
-    padding = ((real == 0) & (causal_softmax(before) > 1e-4)).any(2, keepdim=True).any(1, keepdim=True)
-    lowest = torch.finfo(before.dtype).min
-    return causal_softmax(after.masked_fill(padding, lowest)) - causal_softmax(before.masked_fill(padding, lowest))
+    def _padding(self, unmasked: Tensor, v: Tensor, z: Tensor) -> Bool[Tensor, "batch 1 1 source"]:
+        """Hooks don't show the attention mask. A key is padding if its scores earn attention and it gets none."""
+        if "pattern" in self.seen:
+            real = self.seen["pattern"].to(unmasked)
+            if real.shape != unmasked.shape:
+                raise CircuitsError(f"{_SHARED} need whole passes. When generating, pass use_past_kv_cache=False.")
+            return ((real == 0) & (unmasked > 1e-4)).any(2, keepdim=True).any(1, keepdim=True)
+        # A native 3.9 bridge shows its pattern only after `z`. Its first position tells whether there is padding.
+        if not torch.allclose(z[:, :, 0], v[:, :, 0], rtol=1e-2, atol=1e-5):
+            raise CircuitsError(f"{_SHARED} don't take left padding on this host. Pad on the right.")
+        return torch.zeros_like(unmasked[:, :1, :1], dtype=torch.bool)
 
 
 def ablate_edge(

@@ -14,7 +14,7 @@ from tl_circuits.host.provenance import provenance
 from tl_circuits.host.view import View
 
 _LARGE_VOCABULARY = 10_000  # Smaller vocabularies are fitted to their text, and have no glitch tokens.
-_NEVER_PREDICTED = 1e-3  # Of the median token's probability.
+_NEVER_PREDICTED = 0.05  # Of the median token's probability.
 
 
 def trained_tokens(view: View) -> Bool[Tensor, " vocab"]:

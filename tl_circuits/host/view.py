@@ -33,13 +33,12 @@ def norm_parameters(module: Any) -> tuple[Tensor | None, Tensor | None]:
 
 class View:
     def __init__(self, model: Any) -> None:
-        if not (isinstance(model, torch.nn.Module) and hasattr(model, "cfg") and hasattr(model, "hook_dict")):
+        if not all(hasattr(model, name) for name in ("cfg", "hook_dict", "modules")):
             raise CircuitsError(
                 f"Expected a TransformerLens model; got {type(model).__name__}. "
                 "Get one from tl_circuits.load(name) or tl_circuits.attn_only()."
             )
-        self.model: Any = model
-        self.cfg: Any = model.cfg
+        self.model, self.cfg = model, model.cfg
         self.hf_config: Any = getattr(self.model.original_model, "config", None) if is_bridge(model) else None
         if not self._is_decoder():
             raise CircuitsError(

@@ -32,7 +32,7 @@ from tl_circuits.weights.composition import composition
 from tl_circuits.weights.eigenvalues import ov_eigenvalues, qk_eigenvalues
 
 _SUPPRESSES = -0.5  # OV positivity under which a head that attends like an induction head undoes its work.
-_RIVAL = 0.75  # A second previous-token head feeds a head if it composes this nearly as well as the first.
+_RIVAL = 0.75  # A second feeder must come this near to the first, in K-composition times previous-token score.
 _COLUMNS = [
     *("head", "role", "induction", "previous_token", "fed_by", "k_composition", "k_rank"),
     *("qk_positivity", "ov_positivity", "loss", "loss_without_Q", "loss_without_K", "loss_without_V"),
@@ -161,7 +161,9 @@ def induction_circuit(model: Any, *, threshold: float = 0.3, seed: int = 0, cach
     looks_back = [head for head in view.heads.all() if previous[head] >= threshold]
 
     def feeders_of(head: Head) -> tuple[Head, ...]:
-        strength = {other: float(keys[other][head]) for other in looks_back if other.layer < head.layer}
+        strength = {
+            other: float(keys[other][head] * previous[other]) for other in looks_back if other.layer < head.layer
+        }
         floor = max(0.0, _RIVAL * max(strength.values(), default=0))
         return tuple(sorted((h for h in strength if strength[h] > floor), key=lambda h: -strength[h]))
 

@@ -102,8 +102,9 @@ class _Run:
         training = asdict(self.recipe) | {
             "curriculum": repeated > 0 or earlier.training.get("curriculum", False),
             "steps_done": self.step,
-            "tokens": self.step * self.recipe.batch_size * self.n_ctx,
-            "repeated_tokens": repeated,
+            "tokens": self.step * self.recipe.batch_size * self.n_ctx + earlier.training.get("tokens", 0),
+            "repeated_tokens": repeated + earlier.training.get("repeated_tokens", 0),
+            **({"earlier": earlier.training} if earlier.training else {}),
         }
         counts = self.counts if earlier.counts is None else self.counts + earlier.counts
         set_provenance(self.model, Provenance(None, counts, self.tokenizer, training))

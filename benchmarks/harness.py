@@ -1,0 +1,101 @@
+"""Times and peak memory, each case in a process of its own so that one's heap can't hide another's."""
+
+import argparse
+import ctypes
+import gc
+import json
+import platform
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import psutil
+import torch
+
+Case = Callable[[argparse.Namespace], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    megabytes: float
+    value: Any
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.3g} s, {self.megabytes:,.0f} MB"
+
+
+def _settle(device: str) -> None:
+    gc.collect()
+    if device.startswith("cuda"):
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    elif sys.platform == "linux":
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def _once(function: Callable[[], Any], device: str) -> Measured:
+    _settle(device)
+    process, done, cuda = psutil.Process(), threading.Event(), device.startswith("cuda")
+    sizes = [torch.cuda.memory_allocated() if cuda else process.memory_info().rss]
+
+    def watch() -> None:
+        while not cuda and not done.wait(0.01):
+            sizes.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    start = time.perf_counter()
+    try:
+        with torch.no_grad():
+            value = function()
+        if device != "cpu":
+            getattr(torch, torch.device(device).type).synchronize()
+        seconds = time.perf_counter() - start
+    finally:
+        done.set()
+        watcher.join()
+    peak = torch.cuda.max_memory_allocated() if cuda else max(sizes)
+    return Measured(seconds, (peak - sizes[0]) / 1e6, value)
+
+
+def measure(function: Callable[[], Any], device: str, repeats: int = 3, budget: float = 12) -> Measured:
+    """The best time of up to `repeats` runs within `budget` seconds, and the highest extra memory."""
+    runs = [_once(function, device)]
+    while len(runs) < repeats and sum(run.seconds for run in runs) < budget:
+        runs.append(_once(function, device))
+    return Measured(min(run.seconds for run in runs), max(run.megabytes for run in runs), runs[-1].value)
+
+
+def compared(ours: Measured, peer: Measured, bare: Measured | None = None) -> dict[str, Any]:
+    row = {"ours": ours, "peer": peer, "speed-up": f"{peer.seconds / ours.seconds:.1f}x"}
+    if bare:
+        row["bare products"] = f"{bare.seconds:.3g} s (ours is {ours.seconds / bare.seconds:.2f}x)"
+    return row
+
+
+def main(cases: dict[str, Case], description: str | None) -> None:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; by default all")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--random-weights", action="store_true", help="GPT-2's shape, with no download")
+    parser.add_argument("--layers", type=int, default=32, help="of the model shaped like a 7B one")
+    parser.add_argument("--here", action="store_true", help="run every case in this process")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - cases.keys():
+        parser.error(f"unknown cases {sorted(unknown)}")
+    names = options.cases or list(cases)
+    if options.here:
+        for name in names:
+            print(name, json.dumps(cases[name](options), default=str), flush=True)
+        return
+    machine = torch.cuda.get_device_name() if options.device.startswith("cuda") else platform.machine()
+    print(f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}, TL {version('transformer-lens')}")
+    flags = [argument for argument in sys.argv[1:] if argument not in cases]
+    for name in names:
+        subprocess.run([sys.executable, sys.argv[0], name, "--here", *flags], check=True)

@@ -1,0 +1,89 @@
+"""Analyses of runs, corpus reading and training, each beside the plain way."""
+
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import compared, main, measure
+from torch import Tensor
+from weights import gpt2
+
+import tl_circuits as tlc
+
+
+def sweep(options: Namespace) -> dict[str, Any]:
+    model = gpt2(options)
+    tokens = tlc.repeated_tokens(model)
+
+    def loop() -> Tensor:
+        cache = model.run_with_cache(tokens, names_filter=lambda name: name.endswith("hook_z"))[1]
+        losses = torch.zeros(12, 12, device=options.device)
+        for layer in range(12):
+            for head in range(12):
+
+                def ablate(z: Tensor, hook: Any, layer: int = layer, head: int = head) -> None:
+                    z[:, :, head] = cache["z", layer][:, :, head].mean((0, 1))
+
+                hooks = [(f"blocks.{layer}.attn.hook_z", ablate)]
+                each = model.run_with_hooks(tokens, fwd_hooks=hooks, return_type="loss", loss_per_token=True)
+                losses[layer, head] = each[:, 41:].mean()
+        return losses
+
+    ours, peer = measure(lambda: tlc.ablation_sweep(model), options.device), measure(loop, options.device)
+    torch.testing.assert_close(ours.value.tensor + ours.value.conventions["unablated"], peer.value, atol=1e-3, rtol=0)
+    return compared(ours, peer)
+
+
+def term_importance(options: Namespace) -> dict[str, Any]:
+    model, rows = tlc.load("mini-2l", device=options.device), 64 if options.device == "cpu" else 512
+    tokens = torch.randint(4096, (10 * rows, 128), device=options.device)
+    small = measure(lambda: tlc.term_importance(model, tokens[:rows]), options.device, repeats=5)
+    large = measure(lambda: tlc.term_importance(model, tokens), options.device)
+    # The faster of one batch and several small ones.
+    forward = min(
+        measure(
+            lambda n=n: [model(part, return_type="loss") for part in tokens[:rows].split(n)], options.device, 5
+        ).seconds
+        for n in (rows, rows // 8)
+    )
+    return {
+        "tokens": 128 * rows,
+        "ours": small,
+        "times a forward pass": round(small.seconds / forward, 2),
+        "ten times the tokens": large,
+        "times the time": round(large.seconds / small.seconds, 1),
+    }
+
+
+def training(options: Namespace) -> dict[str, Any]:
+    """The whole `train` call, measurements included, against TransformerLens's trainer."""
+    from transformer_lens.tools.training import TrainConfig, train
+
+    steps, corpus = 200, tlc.read_corpus(tokenizer="mini-2l")
+    rows = [{"tokens": row} for row in corpus.tokens[: steps * 16 * 128].view(-1, 128)]
+    config = TrainConfig(num_epochs=1, batch_size=16, device=options.device, print_every=None)
+
+    def timed(trainer: Any) -> Any:
+        model = tlc.attn_only(2, device=options.device)
+        return measure(torch.enable_grad()(lambda: trainer(model)), options.device, repeats=2, budget=20)
+
+    ours, peer = timed(lambda m: tlc.train(m, corpus, steps=steps)), timed(lambda m: train(m, config, rows))
+    row = compared(ours, peer) | {"tokens a second": round(steps * 2048 / ours.seconds)}
+    return row | {"ours in float32": timed(lambda m: tlc.train(m, corpus, steps=steps, bfloat16=False))}
+
+
+def corpus(options: Namespace) -> dict[str, Any]:
+    tokenizer, text = tlc.load("mini-0l").tokenizer, Path(torch.nn.functional.__file__).read_text(encoding="utf-8")
+    found = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for copies in (20, 200):
+            (path := Path(folder, "text.txt")).write_text(text * copies, encoding="utf-8")
+            measured = measure(lambda path=path: tlc.read_corpus(path, tokenizer=tokenizer), "cpu", repeats=1)
+            found[f"{len(measured.value):,} tokens"] = measured
+    return found
+
+
+if __name__ == "__main__":
+    main({case.__name__: case for case in (sweep, term_importance, training, corpus)}, __doc__)
