@@ -1,8 +1,10 @@
 """The one formatter that makes text visible in pages and terminals."""
 
+import re
 import unicodedata
 
 _MARKS = {" ": "␣", "\n": "↵", "\t": "⇥", "\r": "␍"}
+_RUN = re.compile(r"(.*?)( {4,}|([^\w\s]|_)\3{7,})", re.DOTALL)
 
 
 def _escape(character: str) -> str:
@@ -11,12 +13,18 @@ def _escape(character: str) -> str:
     return character.encode("unicode_escape").decode("ascii")
 
 
+def _spell(text: str) -> str:
+    return "".join(_MARKS.get(character) or _escape(character) for character in text)
+
+
 def visible(token: str) -> str:
-    """A token with its whitespace and control characters spelt out. Not yet escaped for HTML."""
-    if len(token) > 4 and not (token.strip(" ") and token[1:].strip(" ")):
-        first = token[0] if token[0] != " " else ""
-        return f"{visible(first) if first else ''}␣×{len(token) - len(first)}"
-    return "".join(_MARKS.get(character) or _escape(character) for character in token) or "∅"
+    """A token with its whitespace and control characters spelt out. Not yet escaped for HTML.
+
+    Indents and rules end in a run of one character, which is counted: `↵␣×7`, `=×32`.
+    """
+    if run := _RUN.fullmatch(token):
+        return f"{_spell(run[1])}{_spell(run[2][0])}×{len(run[2])}"
+    return _spell(token) or "∅"
 
 
 def printable(message: str) -> str:

@@ -50,7 +50,7 @@ def eigenvalue_panels(heads: Mapping[str, NDArray[np.complex128]], *, title: str
     figure.update_xaxes(title_text="real", title_font_size=11, title_standoff=2, row=rows)
     figure.update_yaxes(title_text="imaginary", title_font_size=11, title_standoff=2, col=1)
     finish(figure, title, height=120 + 150 * rows)
-    subtitle = f"Log radius: rings at {largest / 100:.2g}, {largest / 10:.2g} and {largest:.2g}"
+    subtitle = f"Log radius: the outer ring is at {largest:,.4g}, and each ring is ten times the last"
     return figure.update_layout(showlegend=False, title_subtitle_text=subtitle, margin={"t": 84, "l": 24})
 
 

@@ -50,4 +50,4 @@ def findings(results: Mapping[str, Any]) -> Iterator[str]:
         parts = [f"{nats:.2f} by {name}" for name, nats in zip(names, saved, strict=False)]
         yield f"Nats a token saved on text, against even guessing: {_names(parts)}."
     if (bugs := results.get("skip_trigram_bugs")) is not None and len(bugs.df):
-        yield f"{len(bugs.df):,} skip-trigram bugs in layer 0 cost {bugs.cost:.1e} ± {bugs.cost_error:.0e} nats a token."
+        yield f"{len(bugs.df):,} skip-trigram bugs found cost {bugs.cost:.1e} ± {bugs.cost_error:.0e} nats a token."

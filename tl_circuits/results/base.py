@@ -29,9 +29,20 @@ def _number(value: float) -> str:
     return f"{value:.3f}" if value == 0 or abs(value) >= 0.001 else f"{value:.1e}"
 
 
+def _formatted(frame: pd.DataFrame) -> pd.DataFrame:
+    """Three decimals, unless that would show a whole column as zeros."""
+
+    def column(values: pd.Series) -> list[str]:
+        whole = values.name.endswith("rank")
+        form = "{:.0f}" if whole else "{:.1e}" if 0 < values.abs().max() < 0.01 else "{:.3f}"
+        return ["" if pd.isna(value) else form.format(value) for value in values]
+
+    return frame.assign(**{name: column(frame[name]) for name in frame.select_dtypes("floating")})
+
+
 def table_html(frame: pd.DataFrame) -> str:
     with pd.option_context("display.max_colwidth", None):
-        return str(frame.to_html(index=False, border=0, escape=True, float_format=_number, na_rep=""))
+        return str(_formatted(frame).to_html(index=False, border=0, escape=True))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -81,7 +92,7 @@ class Result:
 
     def __repr__(self) -> str:
         shown, remarks = self._preview()
-        table = [shown.to_string(index=False, float_format=_number, na_rep="")] if len(shown) else []
+        table = [_formatted(shown).to_string(index=False)] if len(shown) else []
         return printable("\n".join([self.title, *table, *remarks]))
 
     def _repr_html_(self) -> str:

@@ -34,6 +34,7 @@ from tl_circuits.weights.subspaces import residual_subspaces
 _SENTENCE = (
     "Captain Ashgrove opened the letter. It said that Captain Ashgrove must sail for Valdoria, for Valdoria burned."
 )
+_TOKENS = 16_000  # About how many of a corpus are measured on.
 _SHOWN_TOKENS = 48
 _SHOWN_HEADS = 16
 _VOCABULARY = 4096
@@ -60,8 +61,8 @@ def survey(model: Any, input: Any, origin: str) -> Survey:
     def text() -> Any:
         if batch is None:
             raise CircuitsError("This model has no tokenizer to read text with. Pass token ids as the input.")
-        # A large model gets about 4,000 tokens.
-        return batch.tokens[:: max(1, batch.tokens.numel() // 4096)] if large and isinstance(input, Corpus) else input
+        stride = max(1, batch.tokens.numel() // (_TOKENS // 4 if large else _TOKENS))
+        return batch.tokens[::stride] if isinstance(input, Corpus) else input
 
     def corpus() -> Corpus:
         if not isinstance(input, Corpus) or len(input) < _BUG_TOKENS:

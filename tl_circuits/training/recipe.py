@@ -19,6 +19,10 @@ _COOLING = 0.3
 _REPEATS_FROM, _REPEATS_UNTIL = 400, 1600
 _REPEAT_SHARE, _LATE_REPEAT_SHARE = 1 / 2, 1 / 16
 
+# Among thousands of tokens, guessing any that came before pays so well that it can take over a young
+# previous-token head. Among a few dozen, only induction pays.
+_FIRST_POOL, _POOL_DOUBLES_EVERY = 64, 150
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -44,6 +48,11 @@ class Recipe:
             return 0
         share = _REPEAT_SHARE if step < _REPEATS_UNTIL else _LATE_REPEAT_SHARE
         return math.floor(share * self.batch_size * (step + 1)) - math.floor(share * self.batch_size * step)
+
+    @staticmethod
+    def pool_size(step: int) -> int:
+        """How many of the commonest tokens a new model's repeats are drawn from."""
+        return int(_FIRST_POOL * 2 ** min(max(0, step - _REPEATS_FROM) / _POOL_DOUBLES_EVERY, 32))
 
     def rows(self, step: int, text: Split, n_ctx: int, start: int, pool: Ids) -> Ids:
         """[batch_size, n_ctx + 1]: the start token, then text or a short run from `pool` over and over."""

@@ -62,7 +62,8 @@ class _Run:
             )
         self.held_out = held_out.rows(self.n_ctx, self.start, _HELD_OUT_TOKENS)
         self.counts, self.earlier = self.text.counts(architecture.d_vocab), provenance(model)
-        self.pool = np.setdiff1d(np.flatnonzero(self.counts.numpy()), [self.start])
+        commonest = self.counts.argsort(descending=True, stable=True)[: int((self.counts > 0).sum())].numpy()
+        self.pool = commonest[commonest != self.start]
         if not len(self.pool):
             raise CircuitsError("The corpus holds nothing but the start token. Check its tokenizer.")
         weights = {name: weight.to(self.device) for name, weight in weights_of(model, architecture).items()}
@@ -145,7 +146,8 @@ class _Run:
             torch.enable_grad(),
         ):
             while self.step < recipe.steps:
-                rows = recipe.rows(self.step, self.text, self.n_ctx, self.start, self.pool)
+                pool = self.pool if self.earlier.training else self.pool[: recipe.pool_size(self.step)]
+                rows = recipe.rows(self.step, self.text, self.n_ctx, self.start, pool)
                 self.network.zero_grad()
                 loss = module(torch.from_numpy(rows[processes.rank :: processes.count]).to(self.device))
                 loss.backward()
