@@ -38,11 +38,12 @@ def gpt2(options: Namespace) -> Any:
 def bare_product(rows: Tensor, columns: Tensor) -> None:
     """Every entry, a cache-sized tile at a time, with nothing done to it."""
     row_step, column_step = _tile(rows.device)
-    scratch = rows.new_empty(row_step * column_step)
+    scratch, pieces = rows.new_empty(row_step * column_step), columns.split(column_step)
+    outs = {n: [scratch[: len(p) * n].view(len(p), n) for p in pieces] for n in set(map(len, rows.split(row_step)))}
     for part in rows.split(row_step):
         across = part.T.contiguous()
-        for piece in columns.split(column_step):
-            torch.mm(piece, across, out=scratch[: len(piece) * len(part)].view(len(piece), -1))
+        for piece, out in zip(pieces, outs[len(part)], strict=True):
+            torch.mm(piece, across, out=out)
 
 
 def composition(options: Namespace) -> dict[str, Any]:
@@ -71,8 +72,8 @@ def top_entries(options: Namespace) -> dict[str, Any]:
     return compared(ours, peer, bare)
 
 
-def skip_trigrams(options: Namespace) -> dict[str, Any]:
-    model, (layer, index) = gpt2(options), HEAD
+def _best_sources(options: Namespace, layer: int, index: int) -> dict[str, Any]:
+    model = gpt2(options)
 
     def dense() -> list[int]:
         """Both tables whole, one after the other, and the same ranking."""
@@ -86,10 +87,15 @@ def skip_trigrams(options: Namespace) -> dict[str, Any]:
         ov = (X[known] @ attention.W_V[index] @ (attention.W_O[index] @ model.W_U)[:, known]).amax(1)
         return known[(qk.clamp(min=0) * ov.clamp(min=0) * p[known] ** 0.1).topk(10).indices].tolist()
 
-    ours = measure(lambda: tlc.skip_trigrams(model, HEAD, embedding="normed"), options.device)
+    ours = measure(lambda: tlc.skip_trigrams(model, (layer, index), embedding="normed"), options.device)
     peer = measure(dense, options.device)
     assert list(ours.value.df["source_id"].unique()) == peer.value
     return compared(ours, peer)
+
+
+def skip_trigrams(options: Namespace) -> dict[str, Any]:
+    """How many sources can be ruled out depends on the head."""
+    return {f"L{layer}H{index}": _best_sources(options, layer, index) for layer, index in (HEAD, (5, 1))}
 
 
 def large_vocabulary(options: Namespace) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from models import SHAPE, close, random_model, random_tokens
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 import tl_circuits as tlc
 from tl_circuits.core.text import visible
@@ -45,8 +46,8 @@ ANALYSES = {
 }
 
 
-def small_model(**options):
-    return random_model(dtype=torch.float32, positions="rotary", n_key_value_heads=2, **options)
+def small_model(positions="rotary", **options):
+    return random_model(dtype=torch.float32, positions=positions, n_key_value_heads=2, **options)
 
 
 @pytest.mark.parametrize("name", [*ANALYSES, "spectrum", "history"])
@@ -92,6 +93,19 @@ def test_ablation_and_circuits_on_each_device(device):
     for ours, expected in zip(outputs(small_model(device=device)), outputs(small_model()), strict=True):
         assert ours.device.type == device
         close(ours, expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_layers_may_sit_on_different_devices(name, device):
+    if device == "cpu":
+        pytest.skip("needs a second device")
+    split, on_cpu = small_model("standard", device=device), small_model("standard")
+    split.blocks[1].cpu()
+    for module, place in ((split.blocks[1], "cpu"), (split.ln_final, device)):
+        module.register_forward_pre_hook(
+            lambda _, *call, place=place: tree_map_only(torch.Tensor, lambda x: x.to(place), call), with_kwargs=True
+        )
+    close(*(ANALYSES[name](model, random_tokens(model)).tensor for model in (split, on_cpu)), 1e-3)
 
 
 class NoStrayTensors(TorchFunctionMode):

@@ -136,8 +136,9 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, unbroken, monkeypatch, a
         if row["step"] == 14:
             signal.raise_signal(signal.SIGINT) if accident == "interrupt" else monkeypatch.setattr(os, "fsync", full)
 
+    interrupted = fresh()
     with pytest.raises(KeyboardInterrupt if accident == "interrupt" else OSError):
-        tlc.train(fresh(), TEXT, folder=tmp_path, callback=strike, **SHORT)
+        tlc.train(interrupted, TEXT, folder=tmp_path, callback=strike, **SHORT)
     monkeypatch.undo()
     with pytest.raises(tlc.CircuitsError, match="unfinished run"):
         tlc.load(tmp_path)
@@ -150,8 +151,9 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, unbroken, monkeypatch, a
             tlc.train(fresh(), text, folder=tmp_path, **SHORT, **options)
     steps = []
     history = tlc.train(
-        fresh(), TEXT, folder=tmp_path, resume=True, callback=lambda _, row: steps.append(row["step"]), **SHORT
+        interrupted, TEXT, folder=tmp_path, resume=True, callback=lambda _, row: steps.append(row["step"]), **SHORT
     )
+    assert json.loads((tmp_path / "config.json").read_text())["training"]["tokens"] == 30 * 8 * 17
     assert 0 not in steps and history.df.equals(unbroken[1])
     assert same_weights(tlc.load(tmp_path, device="cpu"), unbroken[0]) and not same_weights(fresh(), unbroken[0])
 

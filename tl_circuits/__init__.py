@@ -13,7 +13,7 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "__all__" or not name.startswith("_") and name not in ("cli", "bundled"):
+        if name == "__all__" or not (name.startswith("_") or name == "cli"):
             api = _import_module("tl_circuits._api")
             if name == "__all__" or name in api.__all__:
                 return getattr(api, name)

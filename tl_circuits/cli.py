@@ -63,8 +63,7 @@ def _report(
 def _train(
     context: typer.Context,
     paths: Annotated[
-        list[Path] | None,
-        Argument(help="Files, folders or globs of text.", show_default="Python's standard library"),
+        list[Path] | None, Argument(help="Files, folders or globs of text.", show_default="Python's standard library")
     ] = None,
     output: Annotated[Path, Option("--output", "-o", help="The folder for the run and the model.")] = Path("model"),
     corpus: Annotated[list[Path] | None, Option(help="The same as a path argument.")] = None,
@@ -111,8 +110,7 @@ def _train(
 @_app.command("reproduce")
 def _reproduce(
     models: Annotated[
-        list[str] | None,
-        Argument(help="Models with zero, one and two layers.", show_default="the bundled ones"),
+        list[str] | None, Argument(help="Models with zero, one and two layers.", show_default="the bundled ones")
     ] = None,
     text: Annotated[Path | None, Option(help="Text to measure on.", show_default="Python's standard library")] = None,
     column: _Column = None,

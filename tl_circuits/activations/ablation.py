@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,6 +51,18 @@ class Ablation:
         return f"Ablation({self._description})"
 
 
+def _total(batch: Batch, z: Z) -> Float[Tensor, "head d_head"]:
+    return z.where(batch.real[..., None, None], 0).sum((0, 1))
+
+
+def head_mask(heads: list[int], n_heads: int, device: torch.device) -> Bool[Tensor, " head"]:
+    """Filled in place, since a list would have to be copied to the device."""
+    mask = torch.zeros(n_heads, dtype=torch.bool, device=device)
+    for head in heads:
+        mask[head].fill_(True)
+    return mask
+
+
 @dataclass(frozen=True)
 class Replacement:
     """What stands in for `z` in each layer."""
@@ -68,7 +81,7 @@ class Replacement:
         with suspended(view.model):
             if mode == "resample":
                 return cls(dict(zip(layers, run.get(names), strict=True)))
-            sums = [torch.stack([z[p.batch.real].sum(0) for z in p.get(names)]) for p in run.pieces("Means")]
+            sums = [torch.stack(piece.get(names, partial(_total, piece.batch))) for piece in run.pieces("Means")]
         return cls(dict(zip(layers, torch.stack(sums).sum(0) / run.batch.real.sum(), strict=True)))
 
     def rows(self, rows: slice) -> "Replacement":
@@ -81,9 +94,7 @@ class Replacement:
                 f"The reference is shaped {list(value.shape[:2])} and this input {list(z.shape[:2])}. "
                 "Resampling needs the same length, and one row or as many. mode='mean' fits any input."
             )
-        chosen = torch.zeros(z.shape[2], 1, dtype=torch.bool, device=z.device)
-        for head in heads:
-            chosen[head].fill_(True)
+        chosen = head_mask(heads, z.shape[2], z.device)[:, None]
         return torch.where(chosen if positions is None else chosen & _at(positions, z)[..., None, None], value, z)
 
     def hooks(self, heads: Sequence[Head], positions: Positions | None = None) -> list[Hook]:
@@ -115,32 +126,29 @@ def _at(positions: Positions, z: Z) -> Bool[Tensor, "#batch seq"]:
     return mask
 
 
-def _freezing_hooks(run: Run) -> list[Hook]:
-    """Hosts may lose an edit to a pattern, so `z` is rebuilt from the recorded pattern and the live values."""
-    view, layers = run.view, range(run.view.heads.n_layers)
+def _freezing_hooks(run: Run) -> tuple[list[Hook], list[Hook]]:
+    """Hosts may lose an edit to a pattern, so `z` is rebuilt from the recorded pattern and the live values.
+
+    The first hooks go before the user's, who then see the rebuilt `z`. The second go after, to keep their edits to `v`.
+    """
+    view, layers, real = run.view, range(run.view.heads.n_layers), run.batch.real
     with suspended(view.model):
         embedded, *patterns = run.get([EMBED, *(hook_name("pattern", layer) for layer in layers)])
     values: dict[int, Tensor] = {}
 
     def same_input(x: Tensor, hook: Any) -> None:
-        if x.shape != embedded.shape or not _equal_where(view.take(x), embedded, run.batch):
+        if x.shape != embedded.shape or not torch.equal(view.take(x)[real], embedded[real]):
             raise CircuitsError("The patterns were frozen on other tokens. Run the input given as freeze_patterns.")
 
-    def pair(layer: int) -> list[Hook]:
-        def stash(v: Tensor, hook: Any) -> None:
-            values[layer] = v
+    def stash(layer: int, v: Tensor, hook: Any) -> None:
+        values[layer] = v
 
-        def rebuild(z: Z, hook: Any) -> Z:
-            v = values[layer].repeat_interleave(z.shape[2] // values[layer].shape[2], dim=2)
-            return einsum(patterns[layer].to(v), v, "b h d s, b s h e -> b d h e").to(z.dtype)
+    def rebuild(layer: int, z: Z, hook: Any) -> Z:
+        v = values[layer].repeat_interleave(z.shape[2] // values[layer].shape[2], dim=2)
+        return einsum(patterns[layer].to(v), v, "b h d s, b s h e -> b d h e").to(z.dtype)
 
-        return [(hook_name("v", layer), stash), (hook_name("z", layer), rebuild)]
-
-    return [(EMBED, same_input), *(hook for layer in layers for hook in pair(layer))]
-
-
-def _equal_where(ours: Tensor, theirs: Tensor, batch: Batch) -> bool:
-    return torch.equal(ours[batch.real], theirs[batch.real])
+    early: list[Hook] = [(hook_name("z", layer), partial(rebuild, layer)) for layer in layers]
+    return [(EMBED, same_input), *early], [(hook_name("v", layer), partial(stash, layer)) for layer in layers]
 
 
 def ablate(
@@ -174,8 +182,5 @@ def ablate(
         raise CircuitsError("freeze_patterns takes the input whose patterns are to be held, not True or False.")
     chosen = view.heads.many(heads)
     replacement = Replacement.of(view, list(by_layer(chosen)), mode, reference, cache, seed)
-    frozen = [] if freeze_patterns is None else _freezing_hooks(Run.of(view, freeze_patterns))
-    # The values are stashed after the user's hooks have edited them, and `z` is rebuilt before they see it.
-    stashes = [hook for hook in frozen if hook[0].endswith("hook_v")]
-    early = [hook for hook in frozen if hook not in stashes]
-    return Ablation(model, f"{mode} of {chosen}", stashes + replacement.hooks(chosen, positions), early)
+    early, late = ([], []) if freeze_patterns is None else _freezing_hooks(Run.of(view, freeze_patterns))
+    return Ablation(model, f"{mode} of {chosen}", late + replacement.hooks(chosen, positions), early)

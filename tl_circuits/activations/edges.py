@@ -12,7 +12,7 @@ from einops import einsum
 from jaxtyping import Bool
 from torch import Tensor
 
-from tl_circuits.activations.ablation import Ablation, Replacement, Z
+from tl_circuits.activations.ablation import Ablation, Replacement, Z, head_mask
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.core.folded import causal_softmax
 from tl_circuits.core.heads import Head, HeadsLike, by_layer
@@ -56,8 +56,7 @@ class _Target:
 
     def __init__(self, view: View, layer: int, heads: list[int], kind: str, changes: dict[int, Tensor]) -> None:
         self.layer, self.kind, self.changes, self.attention = layer, kind, changes, view.attention(layer)
-        chosen = torch.tensor([head in heads for head in range(view.heads.n_heads)], device="cpu")
-        self.reader = self.attention.reader(kind).W * chosen.to(view.device)[:, None, None]
+        self.reader = self.attention.reader(kind).W * head_mask(heads, view.heads.n_heads, view.device)[:, None, None]
         self.shared = kind != "Q" and view.cfg.n_key_value_heads not in (None, view.heads.n_heads)
         self.seen: dict[str, Tensor] = {}
 

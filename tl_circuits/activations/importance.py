@@ -69,10 +69,7 @@ def term_importance(model: Any, input: Input, *, split: str | None = None, cache
         if split:
             savings = [
                 torch.stack(
-                    [
-                        losses[0] - frozen.losses(streams[0] + part),
-                        frozen.losses(streams[1] - part) - losses[1],
-                    ]
+                    [losses[0] - frozen.losses(streams[0] + part), frozen.losses(streams[1] - part) - losses[1]]
                 )
                 for part in _first_order_parts(frozen, split)
             ]

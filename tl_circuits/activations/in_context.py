@@ -21,10 +21,7 @@ Window = int | tuple[int, int]
 def token_losses(run: Run) -> Iterator[tuple[Run, Float[Tensor, "batch seq-1"]]]:
     for piece in run.pieces("Losses"):
         stream = piece.final_stream()
-        yield (
-            piece,
-            run.view.unembedding.losses(stream / run.view.final_norm.scale(stream), piece.batch.targets),
-        )
+        yield (piece, run.view.unembedding.losses(stream / run.view.final_norm.scale(stream), piece.batch.targets))
 
 
 def _window(name: str, window: Any, length: int) -> slice:
@@ -49,10 +46,7 @@ def in_context_score(
     run = Run.of(view, input, cache, min_length=3)
     length, span = run.batch.length, min(run.batch.length, 550)
     first, width = max(1, span // 20), max(1, span // 10)
-    early, late = (
-        (first, first + width) if early is None else early,
-        (span - width, span) if late is None else late,
-    )
+    early, late = ((first, first + width) if early is None else early, (span - width, span) if late is None else late)
     windows = _window("early", early, length), _window("late", late, length)
     differences = TokenMean()
     sums = torch.zeros(length - 1, dtype=view.dtype, device=view.device)

@@ -30,10 +30,7 @@ def spelt(run: Run) -> dict[str, Any]:
     """The fields by which a result names the positions of its input."""
     tokens, length = run.batch.tokens.cpu(), run.batch.length
     texts = run.view.vocabulary.texts(tokens.flatten().tolist())
-    return {
-        "_tokens": [texts[at : at + length] for at in range(0, len(texts), length)],
-        "_ids": tokens.clone(),
-    }
+    return {"_tokens": [texts[at : at + length] for at in range(0, len(texts), length)], "_ids": tokens.clone()}
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,7 @@ def repeated_tokens(
     return torch.cat([run.new_full((batch, 1), view.vocabulary.start), run, run], dim=1).to(view.device)
 
 
-def copies(
-    probe: Int[Tensor, "batch seq"],
-) -> tuple[Bool[Tensor, "batch seq-1"], Bool[Tensor, "batch seq-1"]]:
+def copies(probe: Int[Tensor, "batch seq"]) -> tuple[Bool[Tensor, "batch seq-1"], Bool[Tensor, "batch seq-1"]]:
     """The predictions within the first copy and within the second. Nothing foretells a copy's first token."""
     length = probe.shape[1] // 2
     positions = torch.arange(2 * length, device=probe.device).expand(len(probe), -1)

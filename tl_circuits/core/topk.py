@@ -38,12 +38,15 @@ def _padded(columns: Columns) -> Columns:
 
 def _block_maxima(rows: Rows, columns: Columns) -> Float[Tensor, "blocks rows"]:
     # Rows run along the last axis, so that the maximum is taken over whole vectors at a time.
-    step = _tile(rows.device)[1]
+    step, across = _tile(rows.device)[1], rows.T.contiguous()
     maxima = rows.new_empty(len(columns) // _BLOCK, len(rows))
-    scratch, across = rows.new_empty(min(step, len(columns)), len(rows)), rows.T.contiguous()
+    blocks = rows.new_empty(min(step, len(columns)) // _BLOCK, _BLOCK, len(rows))
+    product = blocks.flatten(0, 1)
     for part, out in zip(columns.split(step), maxima.split(step // _BLOCK), strict=True):
-        product = torch.mm(part, across, out=scratch[: len(part)])
-        torch.amax(product.view(-1, _BLOCK, len(rows)), 1, out=out)
+        if part.shape[0] < product.shape[0]:
+            product, blocks = product[: len(part)], blocks[: len(out)]
+        torch.mm(part, across, out=product)
+        torch.amax(blocks, 1, out=out)
     return maxima
 
 

@@ -75,6 +75,6 @@ def _predicted(view: View) -> Float[Tensor, " vocab"]:
     tokens = pool[torch.randint(len(pool), (8, min(32, view.n_ctx)), generator=generator(0), device=CPU)]
     tokens[:, 0] = view.vocabulary.start
     with suspended(view.model):
-        rows = [view.take(view.model(row[None])[0]).softmax(-1).mean(0) for row in tokens.to(view.device)]
-    p = torch.stack(rows).mean(0)
+        logits = view.model(tokens.to(view.device))
+    p = torch.stack([view.take(row).softmax(-1).mean(0) for row in logits]).mean(0)
     return p * (p > p.median() * _NEVER_PREDICTED)

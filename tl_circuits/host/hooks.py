@@ -81,10 +81,7 @@ class _Finished(BaseException):
 
 
 def record(
-    model: Any,
-    tokens: Tensor,
-    names: Iterable[str],
-    reduce: Callable[[Tensor], Tensor] = lambda activation: activation,
+    model: Any, tokens: Tensor, names: Iterable[str], reduce: Callable[[Tensor], Tensor] = lambda activation: activation
 ) -> dict[str, Tensor]:
     """Run only as far as the last of these activations, keeping `reduce` of each."""
     wanted = set(names)

@@ -19,12 +19,7 @@ from tl_circuits.host.tokenizer import assemble, describe, tokenizer_of
 
 FORMAT = "tl_circuits"
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS, TOKENIZER, COUNTS = (
-    "config.json",
-    "weights.safetensors",
-    "tokenizer.json",
-    "counts.safetensors",
-)
+CONFIG, WEIGHTS, TOKENIZER, COUNTS = ("config.json", "weights.safetensors", "tokenizer.json", "counts.safetensors")
 FILES = (CONFIG, WEIGHTS, TOKENIZER, COUNTS)
 
 

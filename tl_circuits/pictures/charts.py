@@ -34,13 +34,7 @@ def heatmap(
 
 
 def bars(
-    labels: Sequence[str],
-    values: ArrayLike,
-    *,
-    title: str,
-    of: str,
-    unit: str,
-    errors: ArrayLike | None = None,
+    labels: Sequence[str], values: ArrayLike, *, title: str, of: str, unit: str, errors: ArrayLike | None = None
 ) -> Figure:
     lengths = np.asarray(values, dtype=float)
     figure = blank().add_bar(

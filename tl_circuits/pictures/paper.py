@@ -39,13 +39,7 @@ def eigenvalue_panels(heads: Mapping[str, NDArray[np.complex128]], *, title: str
         )
         figure.update_yaxes(scaleanchor=f"x{index + 1}" if index else "x", **place)
     for update in (figure.update_xaxes, figure.update_yaxes):
-        update(
-            range=[-3.2, 3.2],
-            showticklabels=False,
-            showgrid=False,
-            zerolinecolor="#C4C9D0",
-            constrain="domain",
-        )
+        update(range=[-3.2, 3.2], showticklabels=False, showgrid=False, zerolinecolor="#C4C9D0", constrain="domain")
     figure.update_annotations(font_size=11)
     figure.update_xaxes(title_text="real", title_font_size=11, title_standoff=2, row=rows)
     figure.update_yaxes(title_text="imaginary", title_font_size=11, title_standoff=2, col=1)
@@ -64,15 +58,7 @@ def positivity_plane(labels: Sequence[str], qk: Sequence[float], ov: Sequence[fl
         hovertemplate="%{hovertext}<br>OV %{x:.2f}<br>QK %{y:.2f}<extra></extra>",
     )
     figure.add_shape(
-        type="rect",
-        x0=0.7,
-        y0=0.7,
-        x1=1.08,
-        y1=1.08,
-        fillcolor=GREEN,
-        opacity=0.12,
-        line_width=0,
-        layer="below",
+        type="rect", x0=0.7, y0=0.7, x1=1.08, y1=1.08, fillcolor=GREEN, opacity=0.12, line_width=0, layer="below"
     )
     # Heads in the corner sit on top of one another, so neighbours share one label.
     clusters: dict[tuple[int, int], list[int]] = {}
@@ -94,11 +80,7 @@ def composition_diagram(
     """Heads as nodes. An edge is (kind, source, target, score), and a higher score draws it thicker."""
     figure = blank()
     strongest = max((score for *_, score in edges), default=1.0)
-    for kind, colour, dash, shift in (
-        ("Q", ORANGE, "dash", -0.1),
-        ("K", BLUE, "solid", 0),
-        ("V", GREEN, "dot", 0.1),
-    ):
+    for kind, colour, dash, shift in (("Q", ORANGE, "dash", -0.1), ("K", BLUE, "solid", 0), ("V", GREEN, "dot", 0.1)):
         line = {"color": colour, "dash": dash}
         figure.add_scatter(x=[None], y=[None], mode="lines", line=line, name=kind, legendgroup=kind)
         for _, source, target, score in (edge for edge in edges if edge[0] == kind):
@@ -118,11 +100,7 @@ def composition_diagram(
         x=[head.head for head in heads],
         y=[head.layer for head in heads],
         mode="markers+text",
-        marker={
-            "size": 24 if n_layers <= 12 else 16,
-            "color": "white",
-            "line": {"color": GREY, "width": 1.5},
-        },
+        marker={"size": 24 if n_layers <= 12 else 16, "color": "white", "line": {"color": GREY, "width": 1.5}},
         text=[str(head.head) for head in heads],
         hovertext=list(map(str, heads)),
         hoverinfo="text",

@@ -25,13 +25,7 @@ def token_label(token: str) -> str:
 def finish(figure: Figure, title: str, *, x: str = "", y: str = "", height: int = 380) -> Figure:
     figure.update_layout(
         template="plotly_white",
-        title={
-            "text": html.escape(title, quote=False),
-            "font": {"size": 14},
-            "x": 0.01,
-            "y": 1,
-            "pad": {"t": 12},
-        },
+        title={"text": html.escape(title, quote=False), "font": {"size": 14}, "x": 0.01, "y": 1, "pad": {"t": 12}},
         title_yanchor="top",
         colorway=COLOURS,
         height=height,

@@ -18,7 +18,7 @@ SECTIONS: dict[str, list[Part]] = {
             "Each common token, and the tokens that it raises on its own, through the direct path from the "
             "embedding to the unembedding.",
             ("table",),
-        ),
+        )
     ],
     "Skip-trigrams": [
         Part(

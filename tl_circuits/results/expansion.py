@@ -55,8 +55,7 @@ class Expansion(Result):
         # Numbered groups rise; the others keep their place before or after them.
         first_number = next((i for i, key in enumerate(keys) if not isinstance(key, str)), 0)
         order = sorted(
-            range(len(keys)),
-            key=lambda i: ((i > first_number) * 2, i) if isinstance(keys[i], str) else (1, keys[i]),
+            range(len(keys)), key=lambda i: ((i > first_number) * 2, i) if isinstance(keys[i], str) else (1, keys[i])
         )
         groups = torch.tensor(codes, device=CPU).to(self.tensor.device)
         sums = self.tensor.new_zeros(len(keys), *self.tensor.shape[1:]).index_add_(0, groups, self.tensor)
@@ -67,8 +66,7 @@ class Expansion(Result):
     def _ranked(self) -> pd.DataFrame:
         varying = self.tensor - self.tensor.nanmean(-1, keepdim=True) if self._of_attention else self.tensor
         summary = self._terms.assign(
-            mean=self.tensor.flatten(1).nanmean(1).tolist(),
-            size=varying.square().flatten(1).nanmean(1).sqrt().tolist(),
+            mean=self.tensor.flatten(1).nanmean(1).tolist(), size=varying.square().flatten(1).nanmean(1).sqrt().tolist()
         )
         return summary.sort_values("size", ascending=False, kind="stable")
 

@@ -66,12 +66,7 @@ class Scores(Result):
             rows = self.df.sort_values(self._value, key=abs, ascending=False).head(24)
             errors = rows["standard_error"]
             return charts.bars(
-                list(rows["head"]),
-                rows[self._value],
-                errors=errors,
-                title=self.title,
-                of="head",
-                unit=self._unit,
+                list(rows["head"]), rows[self._value], errors=errors, title=self.title, of="head", unit=self._unit
             )
         axes = self._axes
         if len(axes) == 1:

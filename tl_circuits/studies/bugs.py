@@ -61,16 +61,7 @@ def _crossed(table: pd.DataFrame, counts: TripleCounts, min_count: int) -> tuple
         bugs = bugs.merge(partner.rename(columns=names), on=keys)
     bugs = bugs[bugs["rate"] < bugs["out_rate"] / 10]
     forcing = true[true["row"].isin([*bugs["destination_row"], *bugs["out_row"]])]
-    internal = [
-        "row",
-        "rate",
-        "true",
-        "unhelped",
-        "destination_rate",
-        "destination_row",
-        "out_rate",
-        "out_row",
-    ]
+    internal = ["row", "rate", "true", "unhelped", "destination_rate", "destination_row", "out_rate", "out_row"]
     return bugs.drop(columns=internal).sort_values("head", kind="stable"), forcing.sort_values("head", kind="stable")
 
 

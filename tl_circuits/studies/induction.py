@@ -147,10 +147,7 @@ def induction_circuit(model: Any, *, threshold: float = 0.3, seed: int = 0, cach
         )
 
     previous = head_scores(model, "previous_token", run.batch.tokens, cache=cache).tensor.cpu()
-    copying, keys = (
-        ov_eigenvalues(model).positivity.tensor.cpu(),
-        composition(model, "K", seed=seed).tensor.cpu(),
-    )
+    copying, keys = (ov_eigenvalues(model).positivity.tensor.cpu(), composition(model, "K", seed=seed).tensor.cpu())
     suppressors = [head for head in found if copying[head] < _SUPPRESSES]
     if not (heads := [head for head in found if head not in suppressors]):
         reason = f"{suppressors} attend like induction heads, but lower the token that they find."
@@ -220,10 +217,7 @@ def positivity_plane(model: Any, key_via: HeadLike | None = None, *, embedding: 
     if key_via is None:
         key_via = divmod(int(head_scores(model, "previous_token").tensor[:-1].argmax()), view.heads.n_heads)
     via = view.heads.one(key_via)
-    qk, ov = (
-        qk_eigenvalues(model, key_via=via, embedding=embedding),
-        ov_eigenvalues(model, embedding=embedding),
-    )
+    qk, ov = (qk_eigenvalues(model, key_via=via, embedding=embedding), ov_eigenvalues(model, embedding=embedding))
     frame = qk.positivity.df.merge(ov.positivity.df, on=["layer", "head"])
     frame.columns = ["layer", "head", "qk_positivity", "ov_positivity"]
     return PositivityPlane(

@@ -28,6 +28,7 @@ def _digest(tensors: dict[str, Tensor], record: str) -> str:
 @dataclass(frozen=True)
 class Checkpoint:
     run: dict[str, Any]  # Everything that must be the same for the run to continue.
+    earlier: dict[str, Any]  # The record of the model's training before this run.
     step: int
     history: list[dict[str, float]]
     losses: list[float]  # Since the last measurement.
@@ -39,12 +40,8 @@ class Checkpoint:
 
     def write(self, folder: Path) -> None:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
-        record = json.dumps({"run": self.run, "step": self.step, "history": self.history, "losses": self.losses})
-        metadata = {
-            "format_version": str(FORMAT_VERSION),
-            "record": record,
-            "sha256": _digest(tensors, record),
-        }
+        record = json.dumps({name: value for name, value in vars(self).items() if name != "tensors"})
+        metadata = {"format_version": str(FORMAT_VERSION), "record": record, "sha256": _digest(tensors, record)}
         path = self.path(folder)
         for leftover in path.parent.glob(f".{path.name}.partial-*"):
             leftover.unlink()

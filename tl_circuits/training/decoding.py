@@ -54,7 +54,7 @@ def _encoding(path: Path) -> tuple[str, str | None]:
             name = "utf-16-be" if even > odd else "utf-16-le"
             if not _CONTROL.search(head.decode(name, "ignore").encode()):
                 return name, None
-        if head.startswith(_SIGNATURES) or b"\0" in head or len(_CONTROL.findall(head)) > len(head) / 50:
+        if head.startswith(_SIGNATURES) or head.count(0) > 2 or len(_CONTROL.findall(head)) > max(2, len(head) / 50):
             raise NotText(f"{path} is binary, not text.")
         decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         total = foreign = stray = 0

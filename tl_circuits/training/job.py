@@ -69,11 +69,7 @@ def run_job(folder: Path, given: dict[str, Any], device: str | None, resume: boo
             attn_only_config(**_pick(given, *_MODEL))
             corpus = read(given)
             claim(folder, overwrite)
-            job = {
-                "format_version": FORMAT_VERSION,
-                "options": given,
-                "tokenizer": describe(corpus.tokenizer),
-            }
+            job = {"format_version": FORMAT_VERSION, "options": given, "tokenizer": describe(corpus.tokenizer)}
             write_file(path, json.dumps(job).encode())
         processes.wait()
         options, tokenizer = _stored(path, given)

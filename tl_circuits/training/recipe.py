@@ -51,7 +51,7 @@ class Recipe:
 
     @staticmethod
     def pool_size(step: int) -> int:
-        """How many of the commonest tokens a new model's repeats are drawn from."""
+        """How many of the commonest tokens repeats are drawn from, after this many steps in all."""
         return int(_FIRST_POOL * 2 ** min(max(0, step - _REPEATS_FROM) / _POOL_DOUBLES_EVERY, 32))
 
     def rows(self, step: int, text: Split, n_ctx: int, start: int, pool: Ids) -> Ids:

@@ -90,10 +90,7 @@ def from_table(file: IO[str], path: Path, column: str | None, usual: str) -> Ite
         padded = skip < len(lines) and f"{delimiter} " in lines[skip]
         quoting = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
         yield from _cells(
-            _rows(file, skip, delimiter=delimiter, quoting=quoting, skipinitialspace=padded),
-            path,
-            column,
-            skip,
+            _rows(file, skip, delimiter=delimiter, quoting=quoting, skipinitialspace=padded), path, column, skip
         )
     finally:
         csv.field_size_limit(limit)

@@ -87,10 +87,7 @@ def bigrams(
 
     table = path.rows if direction == "forward" else path.columns
     best = [table(given[part])[:, candidates].topk(min(k, len(candidates))) for part in path.tiles(len(given))]
-    logits, found = (
-        torch.cat([top.values for top in best]),
-        candidates[torch.cat([top.indices for top in best])],
-    )
+    logits, found = (torch.cat([top.values for top in best]), candidates[torch.cat([top.indices for top in best])])
     pair = given[:, None].expand_as(found).flatten().cpu().numpy(), found.flatten().cpu().numpy()
     first, second = pair if direction == "forward" else pair[::-1]
     order = np.argsort(first, kind="stable")
@@ -114,11 +111,7 @@ def bigrams(
     return Bigrams(
         title="Bigrams of the direct path",
         tensor=logits,
-        conventions={
-            "direction": direction,
-            "embedding": path.X.label(path.layer),
-            "frequencies": known.origin,
-        },
+        conventions={"direction": direction, "embedding": path.X.label(path.layer), "frequencies": known.origin},
         notes=path.X.notes + (shared,) * (view.heads.n_layers > 0),
         divergence=fit.get("divergence"),
         loss=fit.get("loss"),

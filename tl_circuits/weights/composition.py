@@ -98,12 +98,7 @@ def composition(model: Any, kind: str, *, baseline: bool = True, offset: int = 0
         title=f"{kind}-composition" + " over the random baseline" * baseline,
         tensor=raw - chance,
         baseline=chance,
-        conventions={
-            "kind": kind,
-            "baseline": baseline,
-            **({"seed": seed} if baseline else {}),
-            **conventions,
-        },
+        conventions={"kind": kind, "baseline": baseline, **({"seed": seed} if baseline else {}), **conventions},
         _axes=(head_axis(view.heads, "source"), head_axis(view.heads, "target")),
         _extras={"raw": raw},
     )

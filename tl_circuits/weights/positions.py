@@ -64,12 +64,7 @@ def position_preferences(model: Any, *, length: int | None = None, seed: int = 0
         title="Attention by offset, from weights",
         tensor=attention,
         positional=positional,
-        conventions={
-            "embedding": X.label(*seen.values()),
-            "frequencies": known.origin,
-            "length": length,
-            "seed": seed,
-        },
+        conventions={"embedding": X.label(*seen.values()), "frequencies": known.origin, "length": length, "seed": seed},
         notes=X.notes,
         _axes=(head_axis(view.heads), counting_axis("offset", attention.shape[-1])),
         _value="attention",

@@ -68,11 +68,7 @@ def _deletion(view: View, of_embedding: list[Tensor]) -> Scores:
     writers_axis = {"writer": ["embedding", *map(str, view.heads.all())]}
     title = "Deletion of what was written earlier"
     return Scores(
-        title=title,
-        tensor=scores,
-        _axes=(writers_axis, head_axis(view.heads)),
-        _value="deletion",
-        _unit="deletion",
+        title=title, tensor=scores, _axes=(writers_axis, head_axis(view.heads)), _value="deletion", _unit="deletion"
     )
 
 
@@ -98,11 +94,7 @@ def residual_subspaces(model: Any) -> ResidualSubspaces:
         title="Use of the residual stream",
         tensor=columns_of(frame, _COLUMNS, embeddings[0]).view(view.heads.n_layers, view.heads.n_heads, len(_COLUMNS)),
         spectra=pd.DataFrame(
-            {
-                "dimension": range(view.d_model),
-                "embedding": singular[0].numpy(),
-                "unembedding": singular[1].numpy(),
-            }
+            {"dimension": range(view.d_model), "embedding": singular[0].numpy(), "unembedding": singular[1].numpy()}
         ),
         overlap=float((unit(embeddings[0]) * unit(embeddings[1])).sum()),
         deletion=_deletion(view, of_embedding),
