@@ -130,7 +130,7 @@ def test_markup_in_tokens_is_shown_and_not_obeyed(browser, marked_up_model, tmp_
     )
     for path in (tlc.report(marked_up_model, MARKUP).save(tmp_path / "report.html"), tmp_path / "views.html"):
         page, faults = opened(browser, path)
-        assert "<b></script>&amp;<img src=x><!--↵␣\\xe2\\x80\\x99" in page.locator(".attention").first.text_content()
+        assert "<b></script>&amp;<img␣src=x><!--↵␣\\xe2\\x80\\x99" in page.locator(".attention").first.text_content()
         assert (
             page.locator(".attention").count() == 2 and page.locator("img, .attention b").count() == 0 and faults == []
         )

@@ -5,7 +5,7 @@ A head stores `f(source, destination) * g(source, out)`. If it boosts `keep ... 
 
 A boosted triple is *true* if the training text has it three standard deviations more often than the bigram
 rate predicts. It is a *bug* if its destination and its out each belong to a true triple of that source, and
-yet the text has it no more often than the bigram rate, within two deviations, and at under a tenth of the rate
+yet the text has it at no more than half the bigram rate, and at under a tenth of the rate
 of the true triple with that out.
 
 Its *cost* is the fall in held-out loss when the head's direct contribution from that source to that out's
@@ -45,7 +45,7 @@ def _crossed(table: pd.DataFrame, counts: TripleCounts, min_count: int) -> tuple
         lift=counts.lift,
         rate=counts.count / np.maximum(counts.contexts, 1),
         true=(counts.count >= min_count) & (counts.count > counts.expected + 3 * deviation),
-        unhelped=counts.count <= counts.expected + 2 * deviation,
+        unhelped=counts.count <= counts.expected / 2,
     )
     table = table[(table["qk"] > 0) & (table["ov"] > 0)].reset_index(names="row")
     true, bugs = table[table["true"]].sort_values("rate", ascending=False), table[table["unhelped"]]
