@@ -160,6 +160,19 @@ def test_composition_equals_the_dense_ratio(kind, held_bytes, monkeypatch):
     assert list(best["rank"]) == [1, 2, 3] and best["score"][0] == result.tensor[:2, :, 2, 1].max()
 
 
+@pytest.mark.parametrize("kind", "QKV")
+def test_composition_of_heads_with_less_than_full_rank(kind):
+    model = random_model(d_model=32, d_head=4)
+    with torch.no_grad():
+        for block in model.blocks:
+            for W in (block.attn.W_V, block.attn.W_K):
+                W.copy_(W[..., :1] * torch.tensor([1.0, -2.0, 0.0, 1e-6]))
+    d, raw = Dense(model), tlc.composition(model, kind, baseline=False)
+    for a, b in product(product([0], range(4)), product([1], range(4))):
+        M = {"Q": d.QK(b), "K": d.QK(b).T, "V": d.OV(b)}[kind]
+        close(raw.tensor[a + b], (d.OV(a) @ M).norm() / d.OV(a).norm() / M.norm())
+
+
 @pytest.mark.contract
 def test_grouped_queries_read_like_duplicated_weights(host):
     grouped, plain = random_model(host=host, norm="LNPre", n_key_value_heads=2), host_model(host=host, norm="LNPre")

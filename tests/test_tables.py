@@ -10,7 +10,7 @@ from models import Dense, close, differ, random_model, random_tokens, token_loss
 
 import tl_circuits as tlc
 from tl_circuits.core import corpus as corpus_module
-from tl_circuits.core.search import Product, best_rows
+from tl_circuits.core.search import Bounds, Product, best_rows
 from tl_circuits.weights.skip_trigrams import triple_kind
 
 
@@ -87,20 +87,30 @@ def test_skip_trigrams_are_the_dense_ranking():
     assert one["effect"][6] == pytest.approx(qk[7, 3].sigmoid() * ov[3, 5])
 
 
-def test_pruning_finds_the_same_sources():
+@pytest.mark.parametrize("kind", ["random", "ill-conditioned", "rank one", "one column", "dead"])
+def test_pruning_finds_the_same_sources(kind):
     random = torch.Generator().manual_seed(0)
 
     def factor():
         return torch.randn(4500, 8, generator=random) * torch.randn(4500, 1, generator=random).exp().sqrt() + 0.5
 
-    first, second, weights = (
-        Product(factor(), factor()),
-        Product(factor(), factor()),
-        torch.rand(4500, generator=random),
-    )
-    maxima = [(p.rows @ p.columns.T).amax(1) for p in (first, second)]
-    assert (first.ceilings() >= maxima[0]).all()
-    assert best_rows(first, second, weights, 12).tolist() == (maxima[0] * maxima[1] * weights).topk(12).indices.tolist()
+    rows, columns, second, weights = factor(), factor(), Product(factor(), factor()), torch.rand(4500, generator=random)
+    scales = torch.logspace(-4, 4, 8)
+    first = {
+        "random": Product(rows, columns),
+        "ill-conditioned": Product(rows * scales, columns / scales),
+        "rank one": Product(rows, columns[:, :1] * columns[0]),
+        "one column": Product(rows, columns[:1]),
+        "dead": Product(rows, 0 * columns),
+    }[kind]
+    maxima = [(p.rows.double() @ p.columns.double().T).amax(1).clamp(min=0) for p in (first, second)]
+    bounds = Bounds(first)
+    bounds.visit(slice(None), 0, 1 / 64)
+    assert (bounds.floor <= maxima[0] + 1e-4).all() and (bounds.ceiling >= maxima[0] - 1e-4).all()
+    best = (maxima[0] * maxima[1] * weights).argsort(descending=True, stable=True)[:12]
+    assert best_rows(first, second, weights, 12).tolist() == best.tolist()
+    if kind == "random":
+        differ(bounds.floor, maxima[0])
 
 
 def test_counts_equal_a_plain_loop_across_chunks(monkeypatch):

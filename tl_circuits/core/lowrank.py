@@ -8,15 +8,25 @@ from tl_circuits.core.devices import CPU, factorise
 from tl_circuits.core.errors import CircuitsError
 
 
+def _triangular_root(outer: Float[Tensor, "... n d_head"]) -> Float[Tensor, "... d_head d_head"]:
+    """`R` with `R^T R = outer^T outer`. In float64, Cholesky is as good as QR here, and quicker."""
+    wide = outer.double()
+    gram = wide.mT @ wide
+    size = gram.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
+    gram = gram / size.where(size > 0, 1)
+    gram.diagonal(dim1=-2, dim2=-1).add_(1e-14)  # A head may have less than full rank.
+    return (torch.linalg.cholesky_ex(gram, upper=True).L * size.sqrt()).to(outer.dtype)
+
+
 def reduce_outer(
     inner: Float[Tensor, "... d_model d_head"], outer: Float[Tensor, "... n d_head"]
-) -> Float[Tensor, "... d_model rank"]:
-    """A thin `T` with `norm(A T) = norm(A inner outer^T)` for every `A`.
+) -> Float[Tensor, "... rank d_model"]:
+    """A thin `T` with `norm(A T^T) = norm(A inner outer^T)` for every `A`.
 
-    A Frobenius norm, unlike a spectrum, changes when factors are cycled. It does ignore the orthogonal
-    factor of `outer`'s QR decomposition, so only the triangular one is kept.
+    A Frobenius norm, unlike a spectrum, changes when factors are cycled. It does ignore an orthogonal
+    factor on the outside, so only a triangular root of `outer` is kept.
     """
-    return inner @ factorise(lambda matrix: torch.linalg.qr(matrix, mode="r").R, outer).mT
+    return factorise(_triangular_root, outer) @ inner.mT
 
 
 def unit(matrices: Float[Tensor, "... m n"]) -> Float[Tensor, "... m n"]:

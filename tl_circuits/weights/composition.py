@@ -29,7 +29,7 @@ _HELD_BYTES = 2**28
 
 
 def _thin(inner: Float[Tensor, "head d_model d_head"], outer: Float[Tensor, "head d_model d_head"]) -> Thin:
-    return unit(reduce_outer(inner, outer).mT.contiguous())
+    return unit(reduce_outer(inner, outer))
 
 
 def writer(attention: Attention) -> Thin:

@@ -42,7 +42,7 @@ def _usage(thin: Thin, embeddings: list[Square]) -> Float[Tensor, "3 head"]:
 
 def _head_deletion(written: Thin, attention: Attention) -> Float[Tensor, "a b"]:
     agreement = (pair_products(written, attention.V.W.mT) * pair_products(written, attention.W_O)).sum((1, 3))
-    return -_ratio(agreement, pair_norms(written, reduce_outer(attention.V.W, attention.W_O.mT).mT))
+    return -_ratio(agreement, pair_norms(written, reduce_outer(attention.V.W, attention.W_O.mT)))
 
 
 def _embedding_deletion(G: Square, attention: Attention) -> Float[Tensor, " b"]:
