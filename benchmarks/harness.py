@@ -39,7 +39,7 @@ def _settle(device: str) -> None:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
-def _once(function: Callable[[], Any], device: str) -> Measured:
+def measure(function: Callable[[], Any], device: str) -> Measured:
     _settle(device)
     process, done, cuda = psutil.Process(), threading.Event(), device.startswith("cuda")
     sizes = [torch.cuda.memory_allocated() if cuda else process.memory_info().rss]
@@ -64,12 +64,10 @@ def _once(function: Callable[[], Any], device: str) -> Measured:
     return Measured(seconds, (peak - sizes[0]) / 1e6, value)
 
 
-def measure(function: Callable[[], Any], device: str, repeats: int = 3, budget: float = 12) -> Measured:
-    """The best time of up to `repeats` runs within `budget` seconds, and the highest extra memory."""
-    runs = [_once(function, device)]
-    while len(runs) < repeats and sum(run.seconds for run in runs) < budget:
-        runs.append(_once(function, device))
-    return Measured(min(run.seconds for run in runs), max(run.megabytes for run in runs), runs[-1].value)
+def race(*functions: Callable[[], Any], device: str, rounds: int = 3) -> list[Measured]:
+    """Each one's best time and highest extra memory. They take turns, so that all meet the same noise."""
+    runs = zip(*([measure(function, device) for function in functions] for _ in range(rounds)), strict=True)
+    return [Measured(min(r.seconds for r in own), max(r.megabytes for r in own), own[-1].value) for own in runs]
 
 
 def compared(ours: Measured, peer: Measured, bare: Measured | None = None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import compared, main, measure
+from harness import compared, main, measure, race
 from torch import Tensor
 from weights import gpt2
 
@@ -39,15 +39,14 @@ def sweep(options: Namespace) -> dict[str, Any]:
 def term_importance(options: Namespace) -> dict[str, Any]:
     model, rows = tlc.load("mini-2l", device=options.device), 64 if options.device == "cpu" else 512
     tokens = torch.randint(4096, (10 * rows, 128), device=options.device)
-    small = measure(lambda: tlc.term_importance(model, tokens[:rows]), options.device, repeats=5)
-    large = measure(lambda: tlc.term_importance(model, tokens), options.device)
-    # The faster of one batch and several small ones.
-    forward = min(
-        measure(
-            lambda n=n: [model(part, return_type="loss") for part in tokens[:rows].split(n)], options.device, 5
-        ).seconds
-        for n in (rows, rows // 8)
+    small, large, *passes = race(
+        lambda: tlc.term_importance(model, tokens[:rows]),
+        lambda: tlc.term_importance(model, tokens),
+        lambda: model(tokens[:rows], return_type="loss"),
+        lambda: [model(part, return_type="loss") for part in tokens[:rows].split(8)],
+        device=options.device,
     )
+    forward = min(each.seconds for each in passes)
     return {
         "tokens": 128 * rows,
         "ours": small,
@@ -65,13 +64,15 @@ def training(options: Namespace) -> dict[str, Any]:
     rows = [{"tokens": row} for row in corpus.tokens[: steps * 16 * 128].view(-1, 128)]
     config = TrainConfig(num_epochs=1, batch_size=16, device=options.device, print_every=None)
 
-    def timed(trainer: Any) -> Any:
-        model = tlc.attn_only(2, device=options.device)
-        return measure(torch.enable_grad()(lambda: trainer(model)), options.device, repeats=2, budget=20)
+    def fresh() -> Any:
+        return tlc.attn_only(2, device=options.device)
 
-    ours, peer = timed(lambda m: tlc.train(m, corpus, steps=steps)), timed(lambda m: train(m, config, rows))
-    row = compared(ours, peer) | {"tokens a second": round(steps * 2048 / ours.seconds)}
-    return row | {"ours in float32": timed(lambda m: tlc.train(m, corpus, steps=steps, bfloat16=False))}
+    ours, peer = race(
+        lambda: tlc.train(fresh(), corpus, steps=steps),
+        torch.enable_grad()(lambda: train(fresh(), config, rows)),
+        device=options.device,
+    )
+    return compared(ours, peer) | {"tokens a second": round(steps * 2048 / ours.seconds)}
 
 
 def corpus(options: Namespace) -> dict[str, Any]:
@@ -80,7 +81,7 @@ def corpus(options: Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         for copies in (20, 200):
             (path := Path(folder, "text.txt")).write_text(text * copies, encoding="utf-8")
-            measured = measure(lambda path=path: tlc.read_corpus(path, tokenizer=tokenizer), "cpu", repeats=1)
+            measured = measure(lambda path=path: tlc.read_corpus(path, tokenizer=tokenizer), "cpu")
             found[f"{len(measured.value):,} tokens"] = measured
     return found
 

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from harness import compared, main, measure
+from harness import compared, main, measure, race
 from torch import Tensor
 from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
@@ -47,27 +47,39 @@ def bare_product(rows: Tensor, columns: Tensor) -> None:
 
 
 def composition(options: Namespace) -> dict[str, Any]:
+    """The bare products are those of comparing each pair of layers directly."""
     model, square = gpt2(options), torch.randn(768, 768, device=options.device)
-    ours = measure(lambda: tlc.composition(model, "K"), options.device, repeats=5)
-    peer = measure(lambda: model.all_composition_scores("K").scores, options.device)
+    ours, peer, bare = race(
+        lambda: tlc.composition(model, "K"),
+        lambda: model.all_composition_scores("K").scores,
+        lambda: [(square @ square.T).shape for _ in range(66)],
+        device=options.device,
+    )
     torch.testing.assert_close((ours.value.tensor + ours.value.baseline).nan_to_num(), peer.value, atol=1e-4, rtol=0)
-    return compared(ours, peer, measure(lambda: [(square @ square.T).shape for _ in range(66)], options.device))
+    return compared(ours, peer, bare)
 
 
 def eigenvalues(options: Namespace) -> dict[str, Any]:
     model = gpt2(options)
-    ours = measure(lambda: tlc.ov_eigenvalues(model, embedding="plain"), options.device, repeats=5)
-    peer = measure(lambda: (model.W_E @ model.OV @ model.W_U).eigenvalues, options.device)
+    ours, peer, bare = race(
+        lambda: tlc.ov_eigenvalues(model, embedding="plain"),
+        lambda: (model.W_E @ model.OV @ model.W_U).eigenvalues,
+        lambda: model.W_U @ model.W_E,
+        device=options.device,
+    )
     positivity = peer.value.sum(-1).real / peer.value.abs().sum(-1)
     torch.testing.assert_close(ours.value.positivity.tensor, positivity, atol=1e-3, rtol=0)
-    return compared(ours, peer, measure(lambda: model.W_U @ model.W_E, options.device))
+    return compared(ours, peer, bare)
 
 
 def top_entries(options: Namespace) -> dict[str, Any]:
     circuit = tlc.ov_circuit(gpt2(options), HEAD, embedding="plain")
-    ours = measure(lambda: tlc.top_entries(circuit, 10), options.device)
-    bare = measure(lambda: bare_product(circuit.A, circuit.B.T.contiguous()), options.device)
-    peer = measure(lambda: circuit.AB.topk(10), options.device)
+    ours, peer, bare = race(
+        lambda: tlc.top_entries(circuit, 10),
+        lambda: circuit.AB.topk(10),
+        lambda: bare_product(circuit.A, circuit.B.T.contiguous()),
+        device=options.device,
+    )
     torch.testing.assert_close(ours.value[0], peer.value.values, atol=1e-4, rtol=1e-4)
     return compared(ours, peer, bare)
 
@@ -87,8 +99,9 @@ def _best_sources(options: Namespace, layer: int, index: int) -> dict[str, Any]:
         ov = (X[known] @ attention.W_V[index] @ (attention.W_O[index] @ model.W_U)[:, known]).amax(1)
         return known[(qk.clamp(min=0) * ov.clamp(min=0) * p[known] ** 0.1).topk(10).indices].tolist()
 
-    ours = measure(lambda: tlc.skip_trigrams(model, (layer, index), embedding="normed"), options.device)
-    peer = measure(dense, options.device)
+    ours, peer = race(
+        lambda: tlc.skip_trigrams(model, (layer, index), embedding="normed"), dense, device=options.device
+    )
     assert list(ours.value.df["source_id"].unique()) == peer.value
     return compared(ours, peer)
 
@@ -118,7 +131,7 @@ def large_vocabulary(options: Namespace) -> dict[str, Any]:
         "virtual_weights": lambda: tlc.virtual_weights(model, "embedding", "unembedding").shape,
         "residual_subspaces": lambda: tlc.residual_subspaces(model),
     }
-    return {name: measure(call, options.device, repeats=1) for name, call in calls.items()}
+    return {name: measure(call, options.device) for name, call in calls.items()}
 
 
 def seven_billion(options: Namespace) -> dict[str, Any]:
@@ -127,8 +140,8 @@ def seven_billion(options: Namespace) -> dict[str, Any]:
     model = tlc.attn_only(options.layers, **shape, device=options.device)
     return {
         "layers": options.layers,
-        "composition": measure(lambda: tlc.composition(model, "K"), options.device, repeats=1),
-        "ov_eigenvalues": measure(lambda: tlc.ov_eigenvalues(model), options.device, repeats=1),
+        "composition": measure(lambda: tlc.composition(model, "K"), options.device),
+        "ov_eigenvalues": measure(lambda: tlc.ov_eigenvalues(model), options.device),
     }
 
 

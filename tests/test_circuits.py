@@ -20,6 +20,7 @@ from models import (
 from transformer_lens import FactoredMatrix
 
 import tl_circuits as tlc
+from tl_circuits.core import lowrank
 from tl_circuits.core.topk import top_k
 from tl_circuits.weights import composition as composition_module
 
@@ -158,6 +159,19 @@ def test_composition_equals_the_dense_ratio(kind, held_bytes, monkeypatch):
     assert len(result.df) == 3 * 16
     best = result.sources("L2H1", 3)
     assert list(best["rank"]) == [1, 2, 3] and best["score"][0] == result.tensor[:2, :, 2, 1].max()
+
+
+def test_many_heads_are_compared_through_their_gram_matrices(device, monkeypatch):
+    random = torch.Generator().manual_seed(0)
+    left, right = (lowrank.unit(torch.randn(n, 48, 200, generator=random)) for n in (50, 61))
+    turn = torch.linalg.qr(torch.randn(200, 200, generator=random)).Q
+    left[0, :, 100:], right[0, :, :100], right[1] = 0, 0, 0  # An orthogonal pair, and a dead head.
+    left, right = left @ turn, right @ turn
+    dense = torch.linalg.matrix_norm(left.double()[:, None] @ right.double().mT)
+    monkeypatch.delattr(lowrank, "pair_products")
+    norms = lowrank.pair_norms(left.to(device), right.to(device)).cpu()
+    close(norms[1:], dense[1:], 1e-6)
+    assert norms[0, 0] < 1e-4 < norms[0, 2] and not norms[:, 1].any()
 
 
 @pytest.mark.parametrize("kind", "QKV")

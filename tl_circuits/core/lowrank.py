@@ -1,11 +1,17 @@
 """Norms and eigenvalues of low-rank products, without forming them."""
 
+from itertools import combinations_with_replacement
+
 import torch
 from jaxtyping import Complex, Float
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, factorise
+from tl_circuits.core.devices import CPU, factorise, tiles
 from tl_circuits.core.errors import CircuitsError
+
+Thin = Float[Tensor, "head rank d_model"]
+
+_QUICK = 10**9  # Multiplications too few to be worth saving.
 
 
 def _triangular_root(outer: Float[Tensor, "... n d_head"]) -> Float[Tensor, "... d_head d_head"]:
@@ -27,6 +33,32 @@ def reduce_outer(
     factor on the outside, so only a triangular root of `outer` is kept.
     """
     return factorise(_triangular_root, outer) @ inner.mT
+
+
+def pair_products(left: Thin, right: Thin) -> Float[Tensor, "a rank b rank"]:
+    return (left.flatten(0, 1) @ right.flatten(0, 1).T).view(*left.shape[:2], *right.shape[:2])
+
+
+def _gram_overlaps(left: Thin, right: Thin) -> Float[Tensor, "a b"]:
+    """`sum(L^T L * R^T R)`, a tile at a time. Both are symmetric, so half of the tiles are enough."""
+    total, side = left.new_zeros(len(left), len(right)), 96 if left.device.type == "cpu" else 512
+    strips = list(zip(left.split(side, 2), right.split(side, 2), strict=True))
+    for rows, columns in combinations_with_replacement(strips, 2):
+        a, b = ((row.mT @ column).flatten(1) for row, column in zip(rows, columns, strict=True))
+        total.addmm_(a, b.T, alpha=1 if rows is columns else 2)
+    return total.clamp(min=0)
+
+
+def pair_norms(left: Thin, right: Thin) -> Float[Tensor, "a b"]:
+    """`norm(L R^T)` for every pair.
+
+    With many heads it is far cheaper to square each once. That sum can cancel, so it is kept for large work.
+    """
+    (a, rank, d_model), b = left.shape, len(right)
+    if a * b * rank**2 * d_model > max(_QUICK, (a * b + (a + b) * rank) * d_model**2):
+        return _gram_overlaps(left, right).sqrt()
+    parts = tiles(a, b * rank**2, left.device)
+    return torch.cat([pair_products(left[part], right).square_().sum(1).sum(-1) for part in parts]).sqrt()
 
 
 def unit(matrices: Float[Tensor, "... m n"]) -> Float[Tensor, "... m n"]:

@@ -2,28 +2,26 @@
 
     score = norm(OV_a M) / (norm(OV_a) norm(M)),   M = QK_b, QK_b^T or OV_b,   in the Frobenius norm
 
-Each head is reduced to one thin matrix with the same norms, so a pair of layers is one matrix product.
+Each head is reduced to one thin matrix with the same norms, and many layers are compared at once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.core.devices import check_fits, gaussian, generator
 from tl_circuits.core.errors import check_choice
-from tl_circuits.core.folded import Attention
-from tl_circuits.core.lowrank import reduce_outer, unit
+from tl_circuits.core.folded import Attention, future
+from tl_circuits.core.lowrank import Thin, pair_norms, reduce_outer, unit
 from tl_circuits.core.progress import progress
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
 from tl_circuits.results.scores import Composition, head_axis
 from tl_circuits.weights.circuits import offset_convention
-
-Thin = Float[Tensor, "head rank d_model"]
 
 _HELD_BYTES = 2**28
 
@@ -43,30 +41,28 @@ def reader(attention: Attention, kind: str, offset: int = 0) -> Thin:
     return _thin(W_Q, W_K) if kind == "Q" else _thin(W_K, W_Q)
 
 
-def pair_products(writers: Thin, readers: Thin) -> Float[Tensor, "a rank b rank"]:
-    return (writers.flatten(0, 1) @ readers.flatten(0, 1).T).view(*writers.shape[:2], *readers.shape[:2])
+def _stacked(view: View, layers: range, thin: Callable[[Attention], Thin]) -> Float[Tensor, "layer head rank d_model"]:
+    shape = len(layers), view.heads.n_heads, view.cfg.d_head, view.d_model
+    stack = torch.empty(shape, dtype=view.dtype, device=view.device)
+    for layer, out in zip(layers, stack, strict=True):
+        out.copy_(thin(view.attention(layer)))
+    return stack
 
 
-def pair_norms(writers: Thin, readers: Thin) -> Float[Tensor, "a b"]:
-    return pair_products(writers, readers).square_().sum(1).sum(-1).sqrt()
-
-
-def later_layers(view: View, description: str) -> Iterator[tuple[int, Attention, dict[int, Thin]]]:
-    """Each layer with the writers of earlier layers, by layer, as many at a time as a fixed memory holds."""
+def layer_groups(view: View, description: str) -> Iterator[tuple[range, Tensor, range]]:
+    """(Source layers, their writers, target layers), covering every pair in order within a fixed memory."""
     n_layers, width = view.heads.n_layers, view.heads.n_heads * view.cfg.d_head
     layer_bytes = width * view.d_model * view.dtype.itemsize
-    check_fits(description, _HELD_BYTES + 16 * layer_bytes, view.device, "Move the model to a larger device.")
-    step = max(1, _HELD_BYTES // layer_bytes)
-    visits = [(first, layer) for first in range(0, n_layers - 1, step) for layer in range(first, n_layers)]
-    held: dict[int, Thin] = {}
-    for first, layer in progress(visits, description):
-        attention = view.attention(layer)
-        if layer == first:
-            held = {}
-        else:
-            yield layer, attention, held
-        if layer < min(first + step, n_layers - 1):
-            held[layer] = writer(attention)
+    step = max(1, min(n_layers, _HELD_BYTES // layer_bytes))
+    check_fits(description, (2 * step + 16) * layer_bytes, view.device, "Move the model to a larger device.")
+    visits = [
+        (source, target) for source in range(0, n_layers - 1, step) for target in range(source + 1, n_layers, step)
+    ]
+    for source, target in progress(visits, description):
+        sources = range(source, min(source + step, n_layers - 1))
+        if target == source + 1:
+            writers = _stacked(view, sources, writer)
+        yield sources, writers, range(target, min(target + step, n_layers))
 
 
 def random_score(view: View, seed: int) -> float:
@@ -87,12 +83,13 @@ def composition(model: Any, kind: str, *, baseline: bool = True, offset: int = 0
     view.heads.need_layers(2, "composition")
     conventions = offset_convention(view, offset)
     n_layers, n_heads = view.heads.n_layers, view.heads.n_heads
-    raw = torch.full((n_layers, n_layers, n_heads, n_heads), torch.nan, dtype=view.dtype, device=view.device)
-    for target, attention, writers in later_layers(view, f"{kind}-composition"):
-        readers = reader(attention, kind, offset)
-        for source, written in writers.items():
-            raw[source, target] = pair_norms(written, readers)
-    raw = rearrange(raw, "source target a b -> source a target b").contiguous()
+    raw = torch.empty(n_layers, n_heads, n_layers, n_heads, dtype=view.dtype, device=view.device)
+    for sources, writers, targets in layer_groups(view, f"{kind}-composition"):
+        read_by = partial(reader, kind=kind, offset=offset)
+        norms = pair_norms(writers.flatten(0, 1), _stacked(view, targets, read_by).flatten(0, 1))
+        cells = raw[sources.start : sources.stop, :, targets.start : targets.stop]
+        cells.copy_(norms.view(cells.shape))
+    raw.masked_fill_(~future(n_layers, view.device)[:, None, :, None], torch.nan)
     chance = random_score(view, seed) if baseline else 0.0
     return Composition(
         title=f"{kind}-composition" + " over the random baseline" * baseline,

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.folded import Attention
-from tl_circuits.core.lowrank import reduce_outer, unit
+from tl_circuits.core.lowrank import Thin, pair_norms, pair_products, reduce_outer, unit
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.view import View
 from tl_circuits.results.findings import ResidualSubspaces
 from tl_circuits.results.scores import Scores, head_axis
 from tl_circuits.results.tables import columns_of
-from tl_circuits.weights.composition import Thin, later_layers, pair_norms, pair_products, reader, writer
+from tl_circuits.weights.composition import layer_groups, reader, writer
 from tl_circuits.weights.eigenvalues import Square, gram
 
 _ROLES = ("Q", "K", "V", "write")
@@ -62,9 +62,11 @@ def _deletion(view: View, of_embedding: list[Tensor]) -> Scores:
     scores = torch.full((1 + n_layers * n_heads, n_layers, n_heads), torch.nan, dtype=view.dtype, device=view.device)
     for layer, row in enumerate(of_embedding):
         scores[0, layer] = row
-    for target, attention, writers in later_layers(view, "Deletion"):
-        for source, written in writers.items():
-            scores[1 + source * n_heads :][:n_heads, target] = _head_deletion(written, attention)
+    for sources, writers, targets in layer_groups(view, "Deletion"):
+        for target in targets:
+            attention = view.attention(target)
+            for source, written in zip(range(sources.start, target), writers, strict=False):
+                scores[1 + source * n_heads :][:n_heads, target] = _head_deletion(written, attention)
     writers_axis = {"writer": ["embedding", *map(str, view.heads.all())]}
     title = "Deletion of what was written earlier"
     return Scores(
