@@ -8,7 +8,7 @@ from plotly.subplots import make_subplots
 
 from tl_circuits.pictures.style import BLUE, GREY, RED, SIGNED, UNSIGNED, Figure, blank, finish
 
-_MOST_TICKS = 32
+_MOST_TICKS, _MOST_NUMBERED_TICKS = 32, 12
 
 
 def heatmap(
@@ -27,7 +27,9 @@ def heatmap(
         **scale,
     )
     for update, labels in ((figure.update_xaxes, columns), (figure.update_yaxes, rows)):
-        ticks = list(range(0, len(labels), -(-len(labels) // _MOST_TICKS) or 1))
+        # A reader can count between numbers, so they need fewer ticks than names do.
+        most = _MOST_NUMBERED_TICKS if all(str(label).isdigit() for label in labels) else _MOST_TICKS
+        ticks = list(range(0, len(labels), -(-len(labels) // most) or 1))
         update(tickvals=ticks, ticktext=[labels[tick] for tick in ticks], showgrid=False, zeroline=False)
     figure.update_yaxes(autorange="reversed")
     return finish(figure, title, x=x, y=y, height=min(640, 190 + 22 * len(rows)))

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Form = Literal["figure", "table", "browser", "attention", "diagram", "ablations", "split"]
+Form = Literal["figure", "table", "bigrams", "browser", "attention", "diagram", "ablations", "split"]
 
 
 class Part(NamedTuple):
@@ -17,7 +17,7 @@ SECTIONS: dict[str, list[Part]] = {
             "bigrams",
             "Each common token, and the tokens that it raises on its own, through the direct path from the "
             "embedding to the unembedding.",
-            ("table",),
+            ("bigrams",),
         )
     ],
     "Skip-trigrams": [

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-_COPIES = 0.8
+from tl_circuits.weights.copying import COPYING_POSITIVITY
+
 _MOST_NAMED = 5
 
 
@@ -38,8 +39,8 @@ def findings(results: Mapping[str, Any]) -> Iterator[str]:
     if (circuit := results.get("induction_circuit")) is not None:
         yield from _induction(circuit)
     if (spectrum := results.get("ov_eigenvalues")) is not None:
-        scores = spectrum.positivity.df["positivity"]
-        yield f"Heads that copy, with OV positivity over {_COPIES}: {(scores > _COPIES).sum()} of {len(scores)}."
+        copies = spectrum.positivity.df["positivity"] > COPYING_POSITIVITY
+        yield f"Heads that copy, with OV positivity over {COPYING_POSITIVITY}: {copies.sum()} of {len(copies)}."
     if (preferences := results.get("position_preferences")) is not None:
         heads = preferences.top(10_000).query("mostly_positional and attention > 0.5 and offset == 1")
         if len(heads):
@@ -50,4 +51,5 @@ def findings(results: Mapping[str, Any]) -> Iterator[str]:
         parts = [f"{nats:.2f} by {name}" for name, nats in zip(names, saved, strict=False)]
         yield f"Nats a token saved on text, against even guessing: {_names(parts)}."
     if (bugs := results.get("skip_trigram_bugs")) is not None and len(bugs.df):
-        yield f"{len(bugs.df):,} skip-trigram bugs found cost {bugs.cost:.1e} ± {bugs.cost_error:.0e} nats a token."
+        cost = f"{bugs.cost:.1e} ± {bugs.cost_error:.0e}"
+        yield f"Skip-trigram bugs: {len(bugs.df):,} found, costing {cost} nats a token."

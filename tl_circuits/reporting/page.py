@@ -12,7 +12,7 @@ import pandas as pd
 
 from tl_circuits.core.atomic import write_file
 from tl_circuits.core.heads import parse_head
-from tl_circuits.core.text import printable, visible
+from tl_circuits.core.text import printable
 from tl_circuits.host.inputs import Input
 from tl_circuits.host.view import View
 from tl_circuits.pictures.attention import circuitsvis_library
@@ -48,18 +48,6 @@ def _diagram(results: dict[str, Any]) -> Any:
     return composition_diagram(n_layers, n_heads, edges, title="The strongest Q-, K- and V-composition")
 
 
-def _browser(frame: pd.DataFrame) -> dict[str, Any]:
-    def listed(rows: pd.DataFrame, role: str, value: str) -> list[tuple[str, float]]:
-        rows = rows.drop_duplicates(f"{role}_id")
-        return list(zip(rows[role].map(visible), rows[value], strict=True))
-
-    rows = [
-        (head, visible(group["source"].iloc[0]), listed(group, "destination", "qk"), listed(group, "out", "ov"))
-        for (head, _), group in frame.groupby(["head", "source_id"], sort=False)
-    ]
-    return {"triples": rows, "heads": list(frame["head"].unique())}
-
-
 def _block(form: Form, result: Any, results: dict[str, Any]) -> dict[str, Any] | None:
     match form:
         case "figure":
@@ -69,7 +57,9 @@ def _block(form: Form, result: Any, results: dict[str, Any]) -> dict[str, Any] |
         case "ablations":
             return _figure(result.plot()) if result else None
         case "browser":
-            return _browser(result.df)
+            return {"triples": result._by_source(), "heads": list(result.df["head"].unique())}
+        case "bigrams":
+            return {"bigrams": result._by_token()}
         case "attention":
             return {"markup": result._html(0, with_library=False)}
     table = result.split if form == "split" else result
@@ -115,7 +105,8 @@ class Report:
         if part.result in refusals:
             return {"refusal": refusals[part.result]}
         blocks = [block for form in part.forms if (block := _block(form, results[part.result], results))]
-        return {"reading": part.reading if blocks else "", "blocks": blocks, "remarks": results[part.result]._remarks()}
+        remarks = [] if "diagram" in part.forms else results[part.result]._remarks()  # It draws on three results.
+        return {"reading": part.reading if blocks else "", "blocks": blocks, "remarks": remarks}
 
     def html(self) -> str:
         """The page, which makes no network request."""

@@ -35,7 +35,7 @@ def _formatted(frame: pd.DataFrame) -> pd.DataFrame:
     def column(values: pd.Series) -> list[str]:
         whole = values.name.endswith("rank")
         form = "{:.0f}" if whole else "{:.1e}" if 0 < values.abs().max() < 0.01 else "{:.3f}"
-        return ["" if pd.isna(value) else form.format(value) for value in values]
+        return ["" if pd.isna(value) else form.format(value).replace("0.0e+00", "0") for value in values]
 
     return frame.assign(**{name: column(frame[name]) for name in frame.select_dtypes("floating")})
 

@@ -49,9 +49,13 @@ class Table(Result):
         return charts.bars(labels, rows[self._value], errors=errors, title=self.title, of=self._of, unit=self._unit)
 
 
-def _listed(rows: pd.DataFrame, token: str, value: str) -> str:
+def _listed(rows: pd.DataFrame, token: str, value: str) -> list[tuple[str, float]]:
     rows = rows.drop_duplicates(f"{token}_id")
-    return "  ".join(f"{visible(text)} ({number:.1f})" for text, number in zip(rows[token], rows[value], strict=True))
+    return list(zip(rows[token].map(visible), rows[value], strict=True))
+
+
+def _inline(pairs: list[tuple[str, float]]) -> str:
+    return "  ".join(f"{text} ({number:.1f})" for text, number in pairs)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -66,12 +70,14 @@ class Bigrams(Table):
     loss: float | None = None
     bigram_loss: float | None = None
 
-    def _shown(self) -> pd.DataFrame:
-        backward = self.conventions["direction"] == "backward"
-        given, listed = ("next", "token") if backward else ("token", "next")
+    def _by_token(self) -> list[tuple[str, list[tuple[str, float]]]]:
+        given, listed = ("next", "token") if self.conventions["direction"] == "backward" else ("token", "next")
         groups = self._frame.groupby(f"{given}_id", sort=False)
-        rows = [(visible(group[given].iloc[0]), _listed(group, listed, "logit")) for _, group in groups]
-        return pd.DataFrame(rows, columns=["token", "predicted by (logit)" if backward else "predicts (logit)"])
+        return [(visible(group[given].iloc[0]), _listed(group, listed, "logit")) for _, group in groups]
+
+    def _shown(self) -> pd.DataFrame:
+        heading = "predicted by (logit)" if self.conventions["direction"] == "backward" else "predicts (logit)"
+        return pd.DataFrame([(token, _inline(pairs)) for token, pairs in self._by_token()], columns=["token", heading])
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -81,12 +87,14 @@ class SkipTrigrams(Table):
     It prints as the paper does: a source, its top destinations, and its top outs.
     """
 
-    def _shown(self) -> pd.DataFrame:
-        groups = self._frame.groupby(["head", "source_id"], sort=False)
-        rows = [
-            (head, visible(g["source"].iloc[0]), _listed(g, "destination", "qk"), _listed(g, "out", "ov"))
-            for (head, _), g in groups
+    def _by_source(self) -> list[tuple[str, str, list[tuple[str, float]], list[tuple[str, float]]]]:
+        return [
+            (head, visible(rows["source"].iloc[0]), _listed(rows, "destination", "qk"), _listed(rows, "out", "ov"))
+            for (head, _), rows in self._frame.groupby(["head", "source_id"], sort=False)
         ]
+
+    def _shown(self) -> pd.DataFrame:
+        rows = [(head, source, _inline(to), _inline(outs)) for head, source, to, outs in self._by_source()]
         frame = pd.DataFrame(rows, columns=["head", "source", "destinations (qk)", "outs (ov)"])
         # Each head's best source first, so that a short preview shows them all.
         return frame.iloc[frame.groupby("head").cumcount().argsort(kind="stable")]
@@ -104,6 +112,10 @@ class SkipTrigramBugs(Table):
     cost_error: float
     control_cost: float
     control_error: float
+
+    def _shown(self) -> pd.DataFrame:
+        columns = ["head", "source", "destination", "out", "cost", "count", "contexts", "true_destination", "true_out"]
+        return super()._shown()[columns]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -25,6 +25,7 @@ from tl_circuits.studies.bugs import skip_trigram_bugs
 from tl_circuits.studies.fidelity import table_fidelity
 from tl_circuits.studies.induction import induction_circuit
 from tl_circuits.weights.bigrams import bigrams
+from tl_circuits.weights.copying import COPYING_POSITIVITY
 from tl_circuits.weights.eigenvalues import ov_eigenvalues
 
 
@@ -62,11 +63,9 @@ def _one_layer(model: Any, corpus: Corpus) -> Iterator[_Finding]:
         "each saves 0.1 nats, and a table beats even attention",
         saved.min() > 0.1 and best["fidelity"] > best["uniform"],
     )
-    copies = ov_eigenvalues(model).positivity.df["positivity"] > 0.7
-    ours = f"{copies.sum()} of {len(copies)}"
-    yield _Finding(
-        "Most one-layer heads copy", "10 of 12", ours, "over half have positivity above 0.7", copies.mean() > 0.5
-    )
+    copies = ov_eigenvalues(model).positivity.df["positivity"] > COPYING_POSITIVITY
+    ours, bar = f"{copies.sum()} of {len(copies)}", f"over half have positivity above {COPYING_POSITIVITY}"
+    yield _Finding("Most one-layer heads copy", "10 of 12", ours, bar, copies.mean() > 0.5)
     bugs = skip_trigram_bugs(model, corpus)
     yield _Finding(
         "Skip-trigram bugs exist",

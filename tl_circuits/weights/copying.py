@@ -22,6 +22,8 @@ from tl_circuits.host.support import read
 from tl_circuits.results.tables import CopyingScores
 from tl_circuits.weights.eigenvalues import once_per_kind, round_trip
 
+COPYING_POSITIVITY = 0.7  # Above this, summaries count a head as copying.
+
 _MEASURES = ("positivity", "diagonal", "top_1", "top_k", "suppression")
 _RANDOM_HEADS = 16
 
