@@ -106,19 +106,21 @@ def test_ablation_works_beside_the_users_hooks_and_caches(host):
     assert torch.equal(model.run_with_cache(tokens)[1][Z0], doubled)
 
 
-def test_mean_ablation_works_during_generation():
-    model = wired_induction()
-    prompt = tlc.repeated_tokens(model, batch=1)
+def test_mean_ablation_works_during_generation(mini_2l, circuit):
+    prompt = tlc.repeated_tokens(mini_2l, batch=1, length=20)[:, :28]
 
-    def generated(**options):
-        return model.generate(
-            prompt[:, :16], max_new_tokens=5, do_sample=False, stop_at_eos=False, verbose=False, **options
-        )
+    def generated():
+        return mini_2l.generate(prompt, max_new_tokens=6, do_sample=False, stop_at_eos=False, verbose=False)
 
-    assert torch.equal(generated(), prompt[:, :21])
-    with tlc.ablate(model, "L1H2"):
-        assert torch.equal(generated(), generated(use_past_kv_cache=False))
-        assert not torch.equal(generated(), prompt[:, :21])
+    def by_whole_passes(tokens=prompt):
+        for _ in range(6):
+            tokens = torch.cat([tokens, mini_2l(tokens)[:, -1:].argmax(-1)], dim=1)
+        return tokens
+
+    unablated = generated()
+    with tlc.ablate(mini_2l, circuit.heads):
+        assert torch.equal(generated(), by_whole_passes())
+        assert not torch.equal(generated(), unablated)
 
 
 def test_frozen_patterns_leave_only_the_value_paths(host):

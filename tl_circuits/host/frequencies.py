@@ -10,6 +10,7 @@ from tl_circuits.core.corpus import Corpus, whole
 from tl_circuits.core.devices import CPU, generator, tiles
 from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.host.hooks import suspended
+from tl_circuits.host.inputs import Run
 from tl_circuits.host.provenance import provenance
 from tl_circuits.host.view import View
 
@@ -75,6 +76,7 @@ def _predicted(view: View) -> Float[Tensor, " vocab"]:
     tokens = pool[torch.randint(len(pool), (8, min(32, view.n_ctx)), generator=generator(0), device=CPU)]
     tokens[:, 0] = view.vocabulary.start
     with suspended(view.model):
-        logits = view.model(tokens.to(view.device))
-    p = torch.stack([view.take(row).softmax(-1).mean(0) for row in logits]).mean(0)
+        stream = Run.of(view, tokens).final_stream()
+    # Not the host's logits, which half precision can round by whole nats.
+    p = view.unembedding.logits(stream / view.final_norm.scale(stream)).softmax(-1).mean((0, 1))
     return p * (p > p.median() * _NEVER_PREDICTED)

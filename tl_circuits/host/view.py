@@ -116,7 +116,9 @@ class View:
         rope = getattr(self.hf_config, "rope_parameters", None) or {}
         dims = getattr(self.hf_config, "rotary_dim", None)
         dims = dims or int(self.cfg.d_head * rope.get("partial_rotary_factor", 1))
-        return Rotary(dims, rope.get("rope_theta", 10000), self.cfg.rotary_adjacent_pairs)
+        rates = getattr(unwrap(getattr(self.model, "rotary_emb", None)), "inv_freq", None)
+        rates = self.take(rates) if rates is not None and rates.shape == (dims // 2,) else None
+        return Rotary(dims, rope.get("rope_theta", 10000), self.cfg.rotary_adjacent_pairs, rates)
 
     def divisor(self, layer: int) -> float:
         attention = self.model.blocks[layer].attn

@@ -18,7 +18,7 @@ from tl_circuits.host.frequencies import frequencies
 from tl_circuits.host.support import read
 from tl_circuits.results.scores import PositionPreferences, counting_axis, head_axis
 
-_SAMPLES = 16
+_TOKENS, _FEWEST_ROWS = 2048, 16
 
 
 def by_offset(
@@ -51,8 +51,9 @@ def position_preferences(model: Any, *, length: int | None = None, seed: int = 0
     length = min(view.n_ctx, 64 if length is None else length)
     check_count("length", length, minimum=2)
     known, X = frequencies(view), Embedding(view)
-    tokens = torch.multinomial(known.p.to(CPU), _SAMPLES * length, replacement=True, generator=generator(seed))
-    stream = view.embed(tokens.view(_SAMPLES, length).to(view.device))
+    rows = max(_FEWEST_ROWS, _TOKENS // length)
+    tokens = torch.multinomial(known.p.to(CPU), rows * length, replacement=True, generator=generator(seed))
+    stream = view.embed(tokens.view(rows, length).to(view.device))
     seen = {X.kind(layer): layer for layer in range(view.heads.n_layers)}
     inputs = {kind: X.seen(stream, layer) for kind, layer in seen.items()}
     per_layer = []
