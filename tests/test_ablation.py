@@ -107,18 +107,20 @@ def test_ablation_works_beside_the_users_hooks_and_caches(host):
 
 
 def test_mean_ablation_works_during_generation(mini_2l, circuit):
-    prompt = tlc.repeated_tokens(mini_2l, batch=1, length=20)[:, :28]
+    # `generate` is itself wrong on 2.18 when padding has id 0, and on 3.9 when there is no tokenizer.
+    model, heads = (wired_induction(), "L1H2") if MAJOR == 2 else (mini_2l, circuit.heads)
+    prompt = tlc.repeated_tokens(model, batch=1, length=12)[:, :16]
 
     def generated():
-        return mini_2l.generate(prompt, max_new_tokens=6, do_sample=False, stop_at_eos=False, verbose=False)
+        return model.generate(prompt, max_new_tokens=6, do_sample=False, stop_at_eos=False, verbose=False)
 
     def by_whole_passes(tokens=prompt):
         for _ in range(6):
-            tokens = torch.cat([tokens, mini_2l(tokens)[:, -1:].argmax(-1)], dim=1)
+            tokens = torch.cat([tokens, model(tokens)[:, -1:].argmax(-1)], dim=1)
         return tokens
 
     unablated = generated()
-    with tlc.ablate(mini_2l, circuit.heads):
+    with tlc.ablate(model, heads):
         assert torch.equal(generated(), by_whole_passes())
         assert not torch.equal(generated(), unablated)
 
