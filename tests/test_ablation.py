@@ -106,9 +106,10 @@ def test_ablation_works_beside_the_users_hooks_and_caches(host):
     assert torch.equal(model.run_with_cache(tokens)[1][Z0], doubled)
 
 
-def test_mean_ablation_works_during_generation(mini_2l, circuit):
-    # `generate` is itself wrong on 2.18 when padding has id 0, and on 3.9 when there is no tokenizer.
-    model, heads = (wired_induction(), "L1H2") if MAJOR == 2 else (mini_2l, circuit.heads)
+def test_mean_ablation_works_during_generation(circuit):
+    model = tlc.load("mini-2l", device="cpu")
+    if MAJOR == 2:  # Its `generate` masks everything when padding has id 0.
+        model.tokenizer.pad_token_id = 1
     prompt = tlc.repeated_tokens(model, batch=1, length=12)[:, :16]
 
     def generated():
@@ -120,7 +121,7 @@ def test_mean_ablation_works_during_generation(mini_2l, circuit):
         return tokens
 
     unablated = generated()
-    with tlc.ablate(model, heads):
+    with tlc.ablate(model, circuit.heads):
         assert torch.equal(generated(), by_whole_passes())
         assert not torch.equal(generated(), unablated)
 

@@ -33,9 +33,9 @@ def same_weights(a, b):
     return all(torch.equal(x, y) for x, y in zip(a.parameters(), b.parameters(), strict=True))
 
 
-def network_of(model):
+def network_of(model, **options):
     architecture = architecture_of(model, "test")
-    return Network(architecture, weights_of(model, architecture))
+    return Network(architecture, weights_of(model, architecture), **options)
 
 
 @pytest.mark.contract
@@ -53,6 +53,16 @@ def test_the_fused_pass_equals_the_hosts(norm, positions):
         network.trained["unembed.W_U"].grad.square().sum().item(), rel=1e-4
     )
     differ(network(tokens.flip(1)), real)
+
+
+def test_bfloat16_gradients_are_near_float32s():
+    model = random_model(dtype=torch.float32)
+    rounded, exact = networks = [network_of(model, bfloat16=flag) for flag in (True, False)]
+    close(*(network(random_tokens(model)) for network in networks), 0.02)
+    for network in networks:
+        network(random_tokens(model)).backward()
+    for name, weight in exact.trained.items():
+        assert 0 < (rounded.trained[name].grad - weight.grad).norm() < 0.1 * weight.grad.norm(), name
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon to compare with")

@@ -41,7 +41,7 @@ def pair_products(left: Thin, right: Thin) -> Float[Tensor, "a rank b rank"]:
 
 def _gram_overlaps(left: Thin, right: Thin) -> Float[Tensor, "a b"]:
     """`sum(L^T L * R^T R)`, a tile at a time. Both are symmetric, so half of the tiles are enough."""
-    total, side = left.new_zeros(len(left), len(right)), 96 if left.device.type == "cpu" else 512
+    total, side = left.new_zeros(len(left), len(right)), 96 if left.device.type == "cpu" else 256
     strips = list(zip(left.split(side, 2), right.split(side, 2), strict=True))
     for rows, columns in combinations_with_replacement(strips, 2):
         a, b = ((row.mT @ column).flatten(1) for row, column in zip(rows, columns, strict=True))

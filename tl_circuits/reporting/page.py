@@ -105,8 +105,10 @@ class Report:
         if part.result in refusals:
             return {"refusal": refusals[part.result]}
         blocks = [block for form in part.forms if (block := _block(form, results[part.result], results))]
+        if not blocks:  # An empty result's last note says why.
+            return {"refusal": results[part.result].notes[-1]}
         remarks = [] if "diagram" in part.forms else results[part.result]._remarks()  # It draws on three results.
-        return {"reading": part.reading if blocks else "", "blocks": blocks, "remarks": remarks}
+        return {"reading": part.reading, "blocks": blocks, "remarks": remarks}
 
     def html(self) -> str:
         """The page, which makes no network request."""

@@ -164,7 +164,7 @@ def skip_trigram_bugs(
         control_cost=float(costs[1]),
         control_error=float(errors[1]),
         conventions=table.conventions,
-        notes=table.notes + ("No crossed pairs were found.",) * (len(bugs) == 0),
+        notes=table.notes + ("No skip-trigram bugs were found among these sources.",) * (len(bugs) == 0),
         _frame=frame,
         _value="cost",
         _unit="cost (nats a token)",
