@@ -97,6 +97,8 @@ def test_top_entries_take_any_factored_matrix(k):
     close(tlc.top_entries(circuit, k)[0], (circuit.A.double() @ circuit.B.double()).topk(k).values, 1e-5)
     with pytest.raises(tlc.CircuitsError, match="more than the circuit's 600"):
         tlc.top_entries(circuit, 601)
+    with pytest.raises(tlc.CircuitsError, match="no rows"):
+        tlc.top_entries(circuit[:0], 1)
 
 
 @pytest.mark.parametrize("norm", ["LN", "RMS", None])

@@ -111,6 +111,8 @@ def top_entries(circuit: Any, k: int) -> tuple[Float[Tensor, "... rows k"], Int[
         )
     check_count("k", k)
     A, B = (factor.detach().to(working_dtype(circuit.A.dtype)) for factor in (circuit.A, circuit.B))
+    if A.numel() == 0:
+        raise CircuitsError("The circuit has no rows. Select at least one.")
     if k > B.shape[-1]:
         raise CircuitsError(f"k={k} is more than the circuit's {B.shape[-1]} columns.")
     check_fits("The answer", A.shape[:-1].numel() * k * (8 + A.element_size()), A.device, "Lower k.")
