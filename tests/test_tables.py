@@ -263,4 +263,4 @@ def test_text_without_crossed_pairs_has_no_bugs():
     model, text = planted((KEEP, IN, MIND), (TAKE, AT, BAY))
     assert triples(tlc.skip_trigrams(model, k=1, n_sources=2).df) == {(KEEP, IN, MIND), (TAKE, AT, BAY)}
     bugs = tlc.skip_trigram_bugs(model, text)
-    assert bugs.df.empty and bugs.cost == 0 and "No crossed pairs" in repr(bugs)
+    assert bugs.df.empty and bugs.cost == 0 and "No skip-trigram bugs" in repr(bugs)
