@@ -20,23 +20,26 @@ class _UnembeddedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, W_U: Tensor, b_U: Tensor | None, targets: Tensor, dtype: torch.dtype) -> Tensor:
-        x_grad, W_grad, loss = torch.empty_like(x), torch.zeros_like(W_U), W_U.new_zeros(())
-        W = W_U.to(dtype)
-        step = max(128, (2**20 if x.device.type == "cpu" else 2**27) // W.shape[1])
+        # With a row for each token, both gradients' products read their factors in order.
+        W = W_U.T.to(dtype).contiguous()
+        x_grad, W_grad, loss = torch.empty_like(x), torch.zeros_like(W, dtype=W_U.dtype), W_U.new_zeros(())
+        step = min(len(x), max(128, (2**21 if x.device.type == "cpu" else 2**27) // len(W)))
+        buffers = W.new_empty(2, step, len(W))
         for rows, wanted, rows_grad in zip(
             x.to(dtype).split(step), targets[:, None].split(step), x_grad.split(step), strict=True
         ):
-            logits = rows @ W if b_U is None else torch.addmm(b_U.to(dtype), rows, W)
-            p = logits.softmax(1)
+            logits, p = buffers[:, : len(rows)]
+            torch.mm(rows, W.T, out=logits)
+            torch.softmax(logits if b_U is None else logits.add_(b_U), 1, out=p)
             right = p.gather(1, wanted)
             loss -= right.to(loss.dtype).clamp(min=1e-37).log().sum()
             p.scatter_(1, wanted, right - 1)
-            rows_grad.copy_(p @ W.T)
+            rows_grad.copy_(p @ W)
             if dtype == W_grad.dtype:
-                W_grad.addmm_(rows.T, p)
+                W_grad.addmm_(p.T, rows)
             else:
-                W_grad += rows.T @ p
-        ctx.save_for_backward(x_grad, W_grad)
+                W_grad += p.T @ rows
+        ctx.save_for_backward(x_grad, W_grad.T)
         return loss / len(x)
 
     @staticmethod
