@@ -17,8 +17,10 @@ class Rotary:
     def rotate(self, x: Float[Tensor, "... seq d_head"], offset: int | None = None) -> Float[Tensor, "... seq d_head"]:
         """Turn each row by its own position, or every row by `offset`."""
         exact = torch.float64 if x.dtype == torch.float64 else torch.float32
-        rates = self.base ** (-torch.arange(0, self.dims, 2, device=x.device, dtype=exact) / self.dims)
-        rates = rates if self.stored_rates is None else self.stored_rates.to(rates)
+        if self.stored_rates is None:
+            rates = self.base ** (-torch.arange(0, self.dims, 2, device=x.device, dtype=exact) / self.dims)
+        else:
+            rates = self.stored_rates.to(x.device, exact)
         positions = torch.arange(x.shape[-2], device=x.device)[:, None] if offset is None else offset
         cos, sin = (positions * rates).cos().to(x.dtype), (positions * rates).sin().to(x.dtype)
         turned, rest = x[..., : self.dims], x[..., self.dims :]
