@@ -22,6 +22,9 @@ _app = typer.Typer(
 )
 
 _Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps.", show_default="a CUDA GPU if there is one")]
+_Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16, float16 or float64.", show_default="float32, or as saved")
+]
 _Column = Annotated[str | None, Option(help="The text column of JSON Lines, CSV or TSV.", show_default="text")]
 
 
@@ -48,10 +51,11 @@ def _report(
     json: Annotated[Path | None, Option(help="Also write the numbers to this file.")] = None,
     column: _Column = None,
     device: _Device = None,
+    dtype: _Dtype = None,
 ) -> None:
     """Write one self-contained HTML page of a model's circuits."""
     _check_outputs([output, *([json] if json else [])], text)
-    loaded = tlc.load(model, device=device)
+    loaded = tlc.load(model, device=device, dtype=dtype)
     report = tlc.report(loaded, tlc.read_corpus(text, tokenizer=loaded, column=column) if text else None)
     report.save(output)
     if json:
@@ -115,9 +119,10 @@ def _reproduce(
     text: Annotated[Path | None, Option(help="Text to measure on.", show_default="Python's standard library")] = None,
     column: _Column = None,
     device: _Device = None,
+    dtype: _Dtype = None,
 ) -> None:
     """Measure the paper's findings afresh. Exits with 1 if any fails."""
-    loaded = [tlc.load(name, device=device) for name in models or ("mini-0l", "mini-1l", "mini-2l")]
+    loaded = [tlc.load(name, device=device, dtype=dtype) for name in models or ("mini-0l", "mini-1l", "mini-2l")]
     result = tlc.reproduce(loaded, corpus=tlc.read_corpus(text, tokenizer=loaded[0], column=column))
     _say(repr(result))
     if not result:

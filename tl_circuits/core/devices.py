@@ -1,12 +1,14 @@
 """What depends on the device: precision, tile sizes, memory, and seeded randomness."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
-from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 
 CPU = torch.device("cpu")
 
@@ -21,6 +23,12 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         reason = str(error).splitlines()[0].split(". ")[0]
         raise CircuitsError(f"Device {str(device)!r} cannot be used ({reason}). Try 'cpu'.") from None
     return torch.device(device)
+
+
+def choose_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    check_choice("dtype", name, ("float32", "float64", "float16", "bfloat16"))
+    return getattr(torch, name)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -45,12 +53,26 @@ def vocabulary_tiles(count: int, d_vocab: int, device: torch.device) -> list[sli
     return list(tiles(count, min(d_vocab, 2**14), device))
 
 
+def _free_memory() -> int:
+    """What this process may still take: a container or `ulimit -v` can allow less than the machine has."""
+    free, process = psutil.virtual_memory().available, psutil.Process()
+    if hasattr(psutil, "RLIMIT_AS"):
+        for kind, used in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+            limit = process.rlimit(kind)[0]
+            if limit != psutil.RLIM_INFINITY:
+                free = min(free, limit - getattr(process.memory_info(), used))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # No container, or "max".
+            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()) - process.memory_info().rss)
+    return max(free, 0)
+
+
 def check_fits(what: str, n_bytes: int, device: torch.device, remedy: str) -> None:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached
     else:
-        free = psutil.virtual_memory().available
+        free = _free_memory()
     if n_bytes > free:
         raise CircuitsError(
             f"{what} needs about {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:,.1f} GB free. {remedy}"

@@ -1,0 +1,94 @@
+"""`load` with a precision and a revision."""
+
+import json
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from models import MAJOR, close, differ, random_tokens
+
+import tl_circuits as tlc
+from tl_circuits import cli
+
+PYTHIA = "EleutherAI/pythia-14m"
+
+
+@pytest.fixture
+def steps(tmp_path, monkeypatch):
+    """A repository with three branches, laid out as the Hub's client keeps one, and the client set offline."""
+    repository, models = tmp_path / f"models--{PYTHIA.replace('/', '--')}", {}
+    (repository / "refs").mkdir(parents=True)
+    shape = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 10}
+    config = transformers.GPTNeoXConfig(**shape, vocab_size=300, initializer_range=0.3, max_position_embeddings=40)
+    tokenizer = tlc.read_corpus(["text"], vocab_size=257).tokenizer
+    for number, branch in enumerate(("main", "step0", "step1000")):
+        commit = str(number) * 40
+        (repository / "refs" / branch).write_text(commit)
+        with torch.random.fork_rng():
+            torch.manual_seed(number)
+            models[branch] = transformers.GPTNeoXForCausalLM(config).eval()
+        models[branch].save_pretrained(repository / "snapshots" / commit)
+        tokenizer.save_pretrained(repository / "snapshots" / commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    return models
+
+
+@pytest.mark.skipif(MAJOR < 3, reason="its version of transformers fixes the cache's folder on import")
+@pytest.mark.parametrize(("revision", "branch"), [(None, "main"), ("step1000", "step1000"), (0, "step0")])
+def test_a_revision_loads_that_checkpoint(steps, revision, branch):
+    model = tlc.load(PYTHIA, revision=revision, device="cpu")
+    tokens = random_tokens(model)
+    for name, plain in steps.items():
+        compare = close if name == branch else differ
+        compare(model(tokens).log_softmax(-1), plain(tokens).logits.log_softmax(-1), 1e-4)
+
+
+@pytest.mark.skipif(MAJOR < 3, reason="its version of transformers fixes the cache's folder on import")
+def test_a_published_model_loads_in_bfloat16_and_a_missing_revision_is_refused(steps):
+    model = tlc.load(PYTHIA, dtype="bfloat16", device="cpu")
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+    assert torch.equal(model.W_E, steps["main"].get_input_embeddings().weight.bfloat16())
+    with pytest.raises(tlc.CircuitsError, match="has the revision 'step7'"):
+        tlc.load(PYTHIA, revision="step7")
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("dtype", [torch.float64, "bfloat16"])
+def test_a_saved_model_loads_in_any_precision(mini_2l, dtype, capsys):
+    model, wanted = tlc.load("mini-2l", dtype=dtype, device="cpu"), getattr(torch, str(dtype).split(".")[-1])
+    assert model(random_tokens(model)).dtype == wanted and torch.equal(model.W_E, mini_2l.W_E.to(wanted))
+    assert tlc.induction_circuit(model).heads == tlc.induction_circuit(mini_2l).heads
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "half"}, "dtype must be one of"),
+        ({"dtype": torch.int8}, "dtype must be one of"),
+        ({"revision": "step1000"}, "not on the Hub"),
+        ({"revision": 1.5}, "branch, tag or commit"),
+    ],
+)
+def test_a_bad_precision_or_revision_is_refused(options, message):
+    with pytest.raises(tlc.CircuitsError, match=message):
+        tlc.load("mini-0l", **options)
+
+
+def test_the_command_line_takes_a_precision(tmp_path, monkeypatch):
+    def logits(*flags):
+        monkeypatch.setattr(sys, "argv", ["tl-circuits", "report", "mini-0l", "--text=a.txt", "--json=a.json", *flags])
+        with pytest.raises(SystemExit, match="0"):
+            cli.main()
+        rows = json.loads((tmp_path / "a.json").read_text())["results"]["bigrams"]["rows"]
+        return [row["logit"] for row in rows]
+
+    monkeypatch.setattr("warnings.formatwarning", sys.modules["warnings"].formatwarning)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("for name in names: print(name)")
+    full, half = logits(), logits("--dtype", "bfloat16")
+    close(half, full, 0.05)
+    differ(half, full, 1e-4)
