@@ -187,33 +187,37 @@ def test_a_one_token_text_lines_up_with_its_labels(start, expected):
     assert rows.groupby("destination")["attention"].sum().tolist() == pytest.approx([1] * len(expected))
 
 
-@pytest.mark.skipif("hooked" not in HOSTS, reason="only HookedTransformer applies these options")
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "feature"),
     [
+        ({"attn_scores_soft_cap": 0.5}, "soft cap"),
         ({"use_qk_norm": True}, "QK norm"),
-        ({"use_local_attn": True, "attn_types": ["global", "local"], "window_size": 12}, "local attention"),
+        ({"use_local_attn": True, "attn_types": ["global", "local"], "window_size": 4}, "window"),
     ],
 )
-def test_unusual_attention_is_refused_by_name(options, message):
-    model = random_model(host="hooked", **options)
-    with pytest.raises(tlc.CircuitsError, match=message):
-        tlc.composition(model, "K")
-    assert tlc.composition(model, "V").tensor[0, :, 1].isfinite().all()
+def test_unusual_attention_is_read_and_named_but_not_saved(options, feature, tmp_path):
+    if "hooked" not in HOSTS and feature != "soft cap":
+        pytest.skip("only HookedTransformer applies this option")
+    model = random_model(**options)
+    tokens = random_tokens(model)
+    assert feature in tlc.composition(model, "K").notes[0] and not tlc.composition(model, "V").notes
+    scores = tlc.expand_attention(model, tokens, "L1H1").tensor.sum(0)
+    scores = 0.5 * (scores / 0.5).tanh() if feature == "soft cap" else scores
+    close(scores.nan_to_num(-torch.inf).softmax(-1), model.run_with_cache(tokens)[1]["pattern", 1][:, 1], 1e-6)
+    with pytest.raises(tlc.CircuitsError, match="save does not support"):
+        tlc.save(model, tmp_path / "model")
 
 
 def test_an_unknown_departure_from_the_algebra_is_refused(host):
     model = random_model(host=host)
     norm = model.blocks[1].ln1
     norm.register_forward_hook(lambda module, args, output: output.tanh())
-    with pytest.raises(tlc.CircuitsError, match="attention outputs that its weights"):
+    with pytest.raises(tlc.CircuitsError, match=r"layer 1's value differs .* by \d+%. A PyTorch hook"):
         tlc.ov_eigenvalues(model)
     assert tlc.head_scores(model, "induction").tensor.isfinite().all()
 
 
-def test_soft_caps_encoders_and_nan_are_refused(host):
-    with pytest.raises(tlc.CircuitsError, match="soft-caps"):
-        tlc.qk_circuit(random_model(host=host, attn_scores_soft_cap=5.0), "L0H0")
+def test_encoders_and_nan_are_refused(host):
     with pytest.raises(tlc.CircuitsError, match="encoder"):
         tlc.head_scores(random_model(host=host, attention_dir="bidirectional"), "induction")
     broken = random_model(host=host)

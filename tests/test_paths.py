@@ -245,7 +245,7 @@ def test_a_filtered_cache_works_or_says_what_it_lacks():
     tokens = random_tokens(model, batch=1)
     cache = model.run_with_cache(tokens, names_filter=lambda name: name.endswith("pattern"), remove_batch_dim=True)[1]
     close(tlc.expand_logits(model, tokens, cache=cache).tensor, tlc.expand_logits(model, tokens).tensor)
-    with pytest.raises(tlc.CircuitsError, match="would not add up"):
+    with pytest.raises(tlc.CircuitsError, match="other tokens"):
         tlc.expand_logits(model, tokens.flip(1), cache=cache)
     with pytest.raises(tlc.CircuitsError, match="lacks 'blocks.0.hook_resid_pre'"):
         tlc.attention(model, tokens, cache=cache)
@@ -256,7 +256,7 @@ def test_pieces_give_the_same_answer_as_one_batch(monkeypatch):
     tokens = random_tokens(model, batch=5)
     analyses = [*RUN_ANALYSES, lambda m, x: tlc.ablation_sweep(m, x, mode="resample", reference=x.flip(0))]
     expected = [analysis(model, tokens).tensor for analysis in analyses]
-    monkeypatch.setattr("tl_circuits.host.inputs.tiles", lambda n, *_: [slice(0, 2), slice(2, 4), slice(4, n)])
+    monkeypatch.setattr("tl_circuits.host.runs.tiles", lambda n, *_: [slice(0, 2), slice(2, 4), slice(4, n)])
     for analysis, whole in zip(analyses, expected, strict=True):
         close(analysis(model, tokens).tensor, whole)
 
@@ -283,14 +283,16 @@ def test_padding_counts_nowhere(mini_2l):
 def test_what_would_not_add_up_is_refused():
     model, with_mlps = random_model(), random_model(attn_only=False, d_mlp=9)
     tokens = random_tokens(model)
-    for analysis in RUN_ANALYSES[:5]:
+    for analysis in RUN_ANALYSES[3:5]:
         with pytest.raises(tlc.CircuitsError, match="MLPs are not linear"):
             analysis(with_mlps, tokens)
+    for analysis in RUN_ANALYSES[:5]:
         with tlc.ablate(model, "L1H0"), pytest.raises(tlc.CircuitsError, match="would not add up"):
             analysis(model, tokens)
-    for analysis in RUN_ANALYSES[5:]:
+    for analysis in RUN_ANALYSES[:3] + RUN_ANALYSES[5:]:
         assert analysis(with_mlps, tokens).tensor.isfinite().any()
     deep = random_model(6)
     with pytest.raises(tlc.CircuitsError, match="15,626 terms.*max_order"):
-        tlc.expand_logits(deep, tokens)
+        tlc.expand_logits(deep, tokens, max_order=6)
+    assert tlc.expand_logits(deep, tokens).conventions == {"max_order": 4}
     close(tlc.expand_logits(deep, tokens, max_order=2).tensor.sum(0), own_logits(deep, tokens))

@@ -6,15 +6,13 @@ import json
 import huggingface_hub
 import pytest
 import torch
-import transformers
-from models import MAJOR, close, differ, own_logits, random_tokens, skip_if_offline, token_losses
+from models import MAJOR, close, own_logits, random_tokens, skip_if_offline, token_losses
 
 import tl_circuits as tlc
-from tl_circuits.activations.probes import copies
 from tl_circuits.core.batch import Batch
 from tl_circuits.host.frequencies import frequencies
-from tl_circuits.host.replay import Replay
 from tl_circuits.host.view import View
+from tl_circuits.interventions.replay import Replay
 
 GPT2, PYTHIA, SMOL = FAMILIES = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 INDUCTION = [(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)]
@@ -78,7 +76,7 @@ def test_each_family_raw_processed_and_in_half_precision(name, monkeypatch):
     monkeypatch.setattr("tl_circuits.host.frequencies._predicted", lambda view: torch.ones(view.vocabulary.size))
     model = pretrained(name)
     tokens = tlc.repeated_tokens(model, batch=2, length=12)
-    assert Replay(View(model), Batch.unpadded(tokens), copies(tokens)[1])._usable
+    assert Replay(View(model), Batch.unpadded(tokens))._skips_layers
     scores = tlc.head_scores(model, "induction").tensor
     layer, index = head = divmod(int(scores.argmax()), model.cfg.n_heads)
     assert scores.max() > 0.8
@@ -124,61 +122,8 @@ def test_each_family_raw_processed_and_in_half_precision(name, monkeypatch):
 def test_a_report_on_a_model_with_mlps(name):
     report = tlc.report(pretrained(name))
     assert "induction head" in report.findings[0]
-    linear = {"composition_importance", "attention_terms", "term_importance", "logit_paths"}
+    linear = {"composition_importance", "term_importance"}
     assert set(json.loads(report.json())["not_applicable"]) == linear
-
-
-def tiny_bridge(kind, **options):
-    from transformer_lens.model_bridge import TransformerBridge
-
-    shape = {
-        "hidden_size": 24,
-        "num_attention_heads": 4,
-        "num_hidden_layers": 2,
-        "intermediate_size": 10,
-        "vocab_size": 300,
-    }
-    config = transformers.AutoConfig.for_model(kind, **shape, initializer_range=0.3, pad_token_id=0, **options)
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    model.config.architectures = [type(model).__name__]
-    tokenizer = tlc.read_corpus(["text"], vocab_size=257).tokenizer
-    return TransformerBridge.boot_transformers("tiny", hf_model=model, tokenizer=tokenizer, device="cpu")
-
-
-needs_bridge = pytest.mark.skipif(MAJOR < 4, reason="older bridges look the name up even when given the model")
-
-
-@needs_bridge
-@pytest.mark.parametrize("kind", "QKV")
-def test_a_llama_edge_changes_only_its_target(kind, device):
-    model = tiny_bridge("llama", num_key_value_heads=2, head_dim=8).to(device)
-    tokens = random_tokens(model)
-    clean = model.run_with_cache(tokens)[1]["z", 1]
-    with tlc.ablate_edge(model, "L0H1", "L1H3", kind):
-        cut = model.run_with_cache(tokens)[1]["z", 1]
-    close(cut[:, :, :3], clean[:, :, :3], 1e-5)
-    differ(cut[:, :, 3], clean[:, :, 3])
-    assert tlc.skip_trigrams(model).tensor.device.type == device
-
-
-@needs_bridge
-@pytest.mark.parametrize(
-    ("kind", "options", "message"),
-    [
-        ("qwen3", {"num_key_value_heads": 2, "head_dim": 8}, "QK norm"),
-        ("olmo2", {}, "post-norm"),
-        ("opt", {"do_layer_norm_before": False, "ffn_dim": 10, "word_embed_proj_dim": 24}, "post-norm"),
-        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
-    ],
-)
-def test_other_architectures_are_refused_by_name(kind, options, message):
-    model = tiny_bridge(kind, **options)
-    with pytest.raises(tlc.CircuitsError, match=message):
-        tlc.composition(model, "K")
-    if kind != "opt":  # The bridge itself cannot run a post-norm OPT.
-        assert tlc.ablation_sweep(model, random_tokens(model)).tensor.isfinite().all()
 
 
 @pytest.mark.skipif(MAJOR < 4, reason="serves the files that TransformerLens 4's loader asks for")

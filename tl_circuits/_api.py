@@ -1,21 +1,22 @@
 """Every public name. Adding one here makes it a promise."""
 
-from tl_circuits.activations.ablation import Ablation, ablate
-from tl_circuits.activations.attention_terms import expand_attention
-from tl_circuits.activations.edges import ablate_edge
 from tl_circuits.activations.head_scores import head_scores
-from tl_circuits.activations.importance import composition_importance, term_importance
 from tl_circuits.activations.in_context import in_context_score
-from tl_circuits.activations.logits import expand_logits, term_sources
 from tl_circuits.activations.patterns import attention
 from tl_circuits.activations.probes import repeated_tokens
-from tl_circuits.activations.sweep import ablation_sweep
 from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.graph import Edge, Mlp, Node, Path
 from tl_circuits.core.heads import Head
 from tl_circuits.host.build import attn_only, attn_only_config
 from tl_circuits.host.loading import load
 from tl_circuits.host.storage import save
+from tl_circuits.interventions.ablation import Ablation, ablate, ablate_edge, ablate_except
+from tl_circuits.interventions.patching import patch
+from tl_circuits.interventions.sweep import ablation_sweep
+from tl_circuits.paths.attention_terms import expand_attention
+from tl_circuits.paths.importance import composition_importance, term_importance
+from tl_circuits.paths.logits import expand_logits, term_sources
 from tl_circuits.reporting.page import Report, report
 from tl_circuits.results.base import Result
 from tl_circuits.results.expansion import Expansion
@@ -41,8 +42,12 @@ __all__ = [
     "Ablation",
     "CircuitsError",
     "Corpus",
+    "Edge",
     "Expansion",
     "Head",
+    "Mlp",
+    "Node",
+    "Path",
     "Report",
     "Result",
     "Scores",
@@ -50,6 +55,7 @@ __all__ = [
     "Table",
     "ablate",
     "ablate_edge",
+    "ablate_except",
     "ablation_sweep",
     "attention",
     "attn_only",
@@ -67,6 +73,7 @@ __all__ = [
     "ov_circuit",
     "ov_eigenvalues",
     "ov_eigenvectors",
+    "patch",
     "position_preferences",
     "positivity_plane",
     "qk_circuit",

@@ -11,7 +11,10 @@ from torch import Tensor
 from tl_circuits.activations.probes import copies, repeated_tokens
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.statistics import TokenMean
-from tl_circuits.host.inputs import Input, Run
+from tl_circuits.host.borrowing import analysis
+from tl_circuits.host.checks import refuse_unless_close
+from tl_circuits.host.inputs import Input
+from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read
 from tl_circuits.results.findings import InContextScore
 
@@ -19,9 +22,18 @@ Window = int | tuple[int, int]
 
 
 def token_losses(run: Run) -> Iterator[tuple[Run, Float[Tensor, "batch seq-1"]]]:
-    for piece in run.pieces("Losses"):
-        stream = piece.final_stream()
-        yield (piece, run.view.unembedding.losses(stream / run.view.final_norm.scale(stream), piece.batch.targets))
+    """From the final stream, a tile of logits at a time, unless the user's hooks come after that."""
+    view, gaps = run.view, []
+    uses_own_logits = run.cache is None and run.output_is_hooked
+    for piece in run.pieces("Losses", numbers_per_token=view.n_outputs // 32 if uses_own_logits else 0):
+        if uses_own_logits:
+            logits = piece.own_logits()[:, :-1].transpose(1, 2)
+            yield piece, torch.nn.functional.cross_entropy(logits, piece.batch.targets, reduction="none")
+        else:
+            stream = piece.final_stream()
+            gaps += piece.output_gaps(stream)
+            yield piece, view.unembedding.losses(stream / view.final_norm.scale(stream), piece.batch.targets)
+    refuse_unless_close(gaps, "the losses would be wrong")
 
 
 def _window(name: str, window: Any, length: int) -> slice:
@@ -33,6 +45,7 @@ def _window(name: str, window: Any, length: int) -> slice:
     return slice(bounds[0] - 1, bounds[1] - 1)
 
 
+@analysis
 def in_context_score(
     model: Any, input: Input, *, early: Window | None = None, late: Window | None = None, cache: Any = None
 ) -> InContextScore:
@@ -44,24 +57,27 @@ def in_context_score(
     """
     view = read(model, "unembed")
     run = Run.of(view, input, cache, min_length=3)
-    length, span = run.batch.length, min(run.batch.length, 550)
+    length = int(run.batch.lengths.max())
+    span = min(length, 550)
     first, width = max(1, span // 20), max(1, span // 10)
     early, late = ((first, first + width) if early is None else early, (span - width, span) if late is None else late)
     windows = _window("early", early, length), _window("late", late, length)
     differences = TokenMean()
     sums = torch.zeros(length - 1, dtype=view.dtype, device=view.device)
     for piece, losses in token_losses(run):
+        sums += losses.where(piece.batch.predicts, 0).sum(0)[: length - 1]
         losses = losses.where(piece.batch.predicts, torch.nan)
-        sums += losses.nansum(0)
         difference = (losses[:, windows[1]].nanmean(1) - losses[:, windows[0]].nanmean(1))[:, None]
         differences.add(difference, ~difference.isnan())
     score, error = differences.result()
-    curve = sums / run.batch.predicts.sum(0)
+    curve = sums / run.batch.predicts.sum(0)[: length - 1]
+    run.check_finite(curve)
     return InContextScore(
         title="Loss by position",
         tensor=curve,
         score=float(score),
         standard_error=float(error),
+        notes=run.notes,
         conventions={"early": early, "late": late},
         _frame=pd.DataFrame({"position": range(1, length), "loss": curve.cpu().numpy()}),
         _value="loss",

@@ -11,41 +11,84 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.activations.logits import spelt
+from tl_circuits.activations.labels import token_labels
+from tl_circuits.core.attention import for_every_head, future
 from tl_circuits.core.devices import check_fits
 from tl_circuits.core.errors import check_count
-from tl_circuits.core.folded import Attention, future
-from tl_circuits.core.heads import HeadsLike, Path, path_label
+from tl_circuits.core.graph import Path
+from tl_circuits.core.heads import Head, HeadsLike
+from tl_circuits.host.borrowing import analysis
+from tl_circuits.host.checks import projection_gap, refuse_unless_close
 from tl_circuits.host.hooks import hook_name
-from tl_circuits.host.inputs import Input, Run
+from tl_circuits.host.inputs import Input
+from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
 from tl_circuits.results.attention import AttentionView
 from tl_circuits.results.scores import counting_axis
 
+Chain = tuple[Head, ...]
+Matrix = Float[Tensor, "batch destination source"]
 
-def _paths(view: View, heads: Any) -> list[Path]:
+
+def _chains(view: View, heads: Any) -> list[Chain]:
     items = [heads] if isinstance(heads, str) or not isinstance(heads, Iterable) else list(heads)
     if any(isinstance(item, str) and "->" in item for item in items):
-        return [view.heads.path(item) for item in items]
+        return [view.heads.chain(item) for item in items]
     return [(head,) for head in view.heads.many(None if heads is None else items)]
 
 
-def _pattern(
-    path: Path, patterns: dict[int, Tensor], streams: dict[int, Tensor], layers: dict[int, Attention]
-) -> Float[Tensor, "batch destination source"]:
-    """Weighted if there are `streams`."""
-    pattern, moved = None, streams.get(path[0].layer)
-    for layer, head in path:
-        step = patterns[layer][:, head]
-        if moved is not None:
-            step = step / layers[layer].norm.scale(streams[layer]).mT
-            moved = moved @ layers[layer].V.W[head] @ layers[layer].W_O[head]
-        pattern = step if pattern is None else step @ pattern
-    assert pattern is not None
-    return pattern if moved is None else pattern * moved.norm(dim=-1)[:, None]
+def _plain(chain: Chain, seen: dict[str, Tensor]) -> Matrix:
+    steps = [seen[hook_name("pattern", layer)][:, head] for layer, head in chain]
+    pattern = steps[0]
+    for step in steps[1:]:
+        pattern = step @ pattern
+    return pattern
 
 
+class _Weighted:
+    """A head's values are the run's own, so they feel the user's hooks. A cache need not hold them."""
+
+    def __init__(self, run: Run, chains: list[Chain]) -> None:
+        layers = sorted({head.layer for chain in chains for head in chain})
+        self.layers = {layer: run.view.attention(layer) for layer in layers}
+        names = [hook_name(kind, layer) for kind in ("pattern", "resid_pre") for layer in layers]
+        self.seen = run.named(names + [name for layer in layers if run.has(name := hook_name("v", layer))])
+        self._values = {layer: self._read_values(layer) for layer in layers}
+        self._output_scales = {layer: self._output_scale(layer) for layer in layers}
+        # A virtual head's later steps come from the weights alone, so those must hold in this run.
+        later = {head.layer for chain in chains for head in chain[1:] if hook_name("v", head.layer) in self.seen}
+        gaps = [projection_gap(i, self.layers[i], "V", self.seen, run.rounding, run.batch.real) for i in sorted(later)]
+        refuse_unless_close(gaps, "a virtual head's weights would be wrong")
+
+    def _read_values(self, layer: int) -> Float[Tensor, "batch head seq d_head"]:
+        attention, name = self.layers[layer], hook_name("v", layer)
+        if name in self.seen:
+            return for_every_head(self.seen[name].transpose(1, 2), attention.V.n_heads, dim=1)
+        return attention.project("V", attention.norm(self.seen[hook_name("resid_pre", layer)]))
+
+    def _output_scale(self, layer: int) -> Float[Tensor, "batch destination 1"] | float:
+        attention = self.layers[layer]
+        if not attention.output_norm.rescales:
+            return 1.0
+        z = self.seen[hook_name("pattern", layer)] @ self._values[layer]
+        return attention.output_norm.scale(attention.summed(z))
+
+    def _step(self, head: Head) -> Matrix:
+        return self.seen[hook_name("pattern", head.layer)][:, head.head] / self._output_scales[head.layer]
+
+    def __call__(self, chain: Chain) -> Matrix:
+        (layer, index), pattern = chain[0], self._step(chain[0])
+        moved = (self._values[layer][:, index] - self.layers[layer].V.b[index]) @ self.layers[layer].W_O[index]
+        for head in chain[1:]:
+            attention = self.layers[head.layer]
+            scale = attention.norm.scale(self.seen[hook_name("resid_pre", head.layer)])
+            pattern = self._step(head) @ (pattern / scale)
+            moved = moved @ attention.V.W[head.head] @ attention.W_O[head.head]
+        return pattern * moved.norm(dim=-1)[:, None]
+
+
+@analysis
 def attention(
     model: Any, input: Input, *, heads: HeadsLike | None = None, weighted: bool = True, cache: Any = None
 ) -> AttentionView:
@@ -55,19 +98,21 @@ def attention(
     the head moves from it, so that a head resting on the start token looks at rest. Each head is then
     divided by its largest value in the sequence, to lie in [0, 1].
     """
-    view = read(model, "ov") if weighted else View(model)
+    view = read(model, "heads", "ov") if weighted else read(model, "heads")
     view.heads.need_layers(1, "attention")
-    paths, run = _paths(view, heads), Run.of(view, input, cache)
-    check_count("The number of heads", len(paths))
-    length, used = run.batch.length, sorted({head.layer for path in paths for head in path})
-    n_bytes = (2 * len(paths) + len(used) * view.heads.n_heads) * len(run.batch) * length**2 * view.dtype.itemsize
+    chains, run = _chains(view, heads), Run.of(view, input, cache)
+    check_count("The number of heads", len(chains))
+    length, used = run.batch.length, sorted({head.layer for chain in chains for head in chain})
+    n_bytes = (2 * len(chains) + len(used) * view.heads.n_heads) * len(run.batch) * length**2 * view.dtype.itemsize
     check_fits("The patterns", n_bytes, view.device, "Name fewer heads, or shorten the input.")
-    kinds = ("pattern", "resid_pre") if weighted else ("pattern",)
-    recorded = run.get(hook_name(kind, layer) for kind in kinds for layer in used)
-    patterns, streams = (dict(zip(used, recorded[at:], strict=False)) for at in (0, len(used)))
-    layers = {layer: view.attention(layer) for layer in streams}
+    if weighted:
+        patterns = list(map(_Weighted(run, chains), chains))
+    else:
+        seen = run.named(hook_name("pattern", layer) for layer in used)
+        patterns = [_plain(chain, seen) for chain in chains]
     impossible = future(length, view.device) | ~run.batch.real[:, None, :, None]
-    values = torch.stack([_pattern(path, patterns, streams, layers) for path in paths], 1).masked_fill_(impossible, 0)
+    values = torch.stack(patterns, 1).masked_fill_(impossible, 0)
+    run.check_finite(values.sum())
     if weighted:
         largest = values.amax((2, 3), keepdim=True)
         values /= largest.where(largest > 0, 1)
@@ -75,13 +120,14 @@ def attention(
         title="Value-weighted attention" if weighted else "Attention",
         tensor=values.masked_fill_(impossible, torch.nan),
         conventions={"weighted": weighted},
+        notes=run.notes,
         _axes=(
             counting_axis("batch", len(values)),
-            {"head": [path_label(path) for path in paths]},
+            {"head": [Path.through(chain).label for chain in chains]},
             counting_axis("destination", length),
             counting_axis("source", length),
         ),
         _value="attention",
         _unit="attention",
-        **spelt(run),
+        **token_labels(run),
     )

@@ -6,14 +6,17 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from tl_circuits.core.batch import Batch
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.frequencies import ordinary_tokens
 from tl_circuits.host.hooks import EMBED
-from tl_circuits.host.inputs import Run
+from tl_circuits.host.runs import Run
 from tl_circuits.host.view import View
 
 
+@analysis
 def repeated_tokens(
     model: Any, *, batch: int = 8, length: int | None = None, seed: int = 0
 ) -> Int[Tensor, "batch 1+2*length"]:
@@ -50,5 +53,5 @@ def run_or_probe(view: View, input: Any, cache: Any = None, *, seed: int = 0, mi
     if input is None:
         if cache is not None and EMBED not in cache:
             raise CircuitsError("This cache does not show which tokens it is of. Pass them as the input.")
-        input = repeated_tokens(view.model, seed=seed)
+        input = Batch.unpadded(repeated_tokens(view.model, seed=seed))
     return Run.of(view, input, cache, min_length=min_length)

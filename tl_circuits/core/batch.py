@@ -11,6 +11,8 @@ from torch import Tensor
 class Batch:
     tokens: Int[Tensor, "batch seq"]
     real: Bool[Tensor, "batch seq"]
+    shifts: Int[Tensor, " batch"] | None = None  # How much padding each row had on its left, as the user gave it.
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def unpadded(cls, tokens: Int[Tensor, "batch seq"]) -> "Batch":
@@ -20,11 +22,19 @@ class Batch:
         return len(self.tokens)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.tokens[rows], self.real[rows])
+        return Batch(self.tokens[rows], self.real[rows], None if self.shifts is None else self.shifts[rows])
+
+    def to(self, device: torch.device) -> "Batch":
+        shifts = None if self.shifts is None else self.shifts.to(device)
+        return Batch(self.tokens.to(device), self.real.to(device), shifts, self.notes)
 
     @property
     def length(self) -> int:
         return self.tokens.shape[1]
+
+    @property
+    def lengths(self) -> Int[Tensor, " batch"]:
+        return self.real.sum(1)
 
     @property
     def targets(self) -> Int[Tensor, "batch seq-1"]:
@@ -34,3 +44,19 @@ class Batch:
     def predicts(self) -> Bool[Tensor, "batch seq-1"]:
         """The positions that have a real next token."""
         return self.real[:, 1:]
+
+    def aligned(self, values: Tensor, dim: int = 1) -> Tensor:
+        """Values that are laid out as the user's rows were, moved to line up with these."""
+        return values if self.shifts is None else rolled(values, self.shifts, dim)
+
+    def as_given(self, values: Tensor, dim: int = 1) -> Tensor:
+        """The reverse of `aligned`."""
+        return values if self.shifts is None else rolled(values, -self.shifts, dim)
+
+
+def rolled(values: Tensor, shifts: Int[Tensor, " batch"], dim: int) -> Tensor:
+    """Each row moved left along `dim` by its own shift."""
+    length = values.shape[dim]
+    places = (torch.arange(length, device=values.device) + shifts.to(values.device)[:, None]) % length
+    shape = [len(values) if axis == 0 else length if axis == dim else 1 for axis in range(values.ndim)]
+    return values.gather(dim, places.view(shape).expand_as(values))

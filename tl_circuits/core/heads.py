@@ -1,4 +1,4 @@
-"""Names of attention heads and of paths through them."""
+"""Names of attention heads."""
 
 import re
 from collections.abc import Iterable
@@ -21,7 +21,6 @@ class Head(NamedTuple):
 
 HeadLike = str | tuple[int, int]
 HeadsLike = HeadLike | Iterable[HeadLike]
-Path = tuple[Head, ...]
 
 _NAME = re.compile(r"L(\d+)H(\d+)|(\d+)\.(\d+)", re.IGNORECASE)
 
@@ -30,16 +29,17 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2 and all(map(is_integer, value))
 
 
-def parse_head(head: Any) -> Head:
+def is_one_name(value: Any) -> bool:
+    """Whether this names one node, rather than several."""
+    return isinstance(value, str) or _is_pair(value) or not isinstance(value, Iterable)
+
+
+def parse_head(head: Any, or_else: str = "") -> Head:
     if isinstance(head, str) and (match := _NAME.fullmatch(head.strip())):
         return Head(*(int(group) for group in match.groups() if group is not None))
     if _is_pair(head):
         return Head(int(head[0]), int(head[1]))
-    raise CircuitsError(f"{head!r} does not name a head. Write 'L5H1', '5.1' or (5, 1).")
-
-
-def path_label(path: Path) -> str:
-    return " -> ".join(map(str, path)) or "direct"
+    raise CircuitsError(f"{head!r} does not name a head. Write 'L5H1', '5.1' or (5, 1).{or_else}")
 
 
 def by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:
@@ -56,8 +56,8 @@ class HeadGrid:
     def all(self) -> list[Head]:
         return [Head(layer, head) for layer in range(self.n_layers) for head in range(self.n_heads)]
 
-    def one(self, head: Any) -> Head:
-        parsed = parse_head(head)
+    def one(self, head: Any, or_else: str = "") -> Head:
+        parsed = parse_head(head, or_else)
         if not (0 <= parsed.layer < self.n_layers and 0 <= parsed.head < self.n_heads):
             has = f"heads L0H0 to {self.all()[-1]}" if self.n_layers else "no attention layers"
             raise CircuitsError(f"Unknown head {parsed}: this model has {has}.")
@@ -67,12 +67,12 @@ class HeadGrid:
         """One head or several, without repeats; None is every head."""
         if heads is None:
             return self.all()
-        if isinstance(heads, str) or _is_pair(heads) or not isinstance(heads, Iterable):
+        if is_one_name(heads):
             heads = [heads]
         return list(dict.fromkeys(map(self.one, heads)))
 
-    def path(self, *parts: Any) -> Path:
-        """A path from parts that are each None, a head, several heads, or a label like `L0H7 -> L1H2`."""
+    def chain(self, *parts: Any) -> tuple[Head, ...]:
+        """Heads that each feed the next, from parts that are each None, heads, or a label like `L0H7 -> L1H2`."""
         heads: list[Head] = []
         for part in parts:
             if part is not None and part != "direct":

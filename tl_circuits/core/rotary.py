@@ -6,24 +6,53 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+Table = Float[Tensor, "position pair"]
+
 
 @dataclass(frozen=True)
 class Rotary:
+    """The rates follow from `base`, unless the model keeps `rates` or a `table` of cosines and sines.
+
+    What it keeps is the truth: it may be rescaled for long contexts, or rounded to half precision.
+    """
+
     dims: int
     base: float
     adjacent_pairs: bool
-    stored_rates: Float[Tensor, " pair"] | None = None  # A model cast to half precision has them rounded.
+    rates: Float[Tensor, " pair"] | None = None
+    table: tuple[Table, Table] | None = None
+    stretch: float = 1.0  # YaRN and LongRoPE also lengthen what they turn. A table has that in it.
 
-    def rotate(self, x: Float[Tensor, "... seq d_head"], offset: int | None = None) -> Float[Tensor, "... seq d_head"]:
-        """Turn each row by its own position, or every row by `offset`."""
-        exact = torch.float64 if x.dtype == torch.float64 else torch.float32
-        if self.stored_rates is None:
-            rates = self.base ** (-torch.arange(0, self.dims, 2, device=x.device, dtype=exact) / self.dims)
+    def _cos_and_sin(self, start: int, count: int, like: Tensor) -> tuple[Table, Table]:
+        if self.table is not None and start + count <= len(self.table[0]):
+            cos, sin = (part[start : start + count] for part in self.table)
+            return cos.to(like), sin.to(like)
+        exact = torch.float64 if like.dtype == torch.float64 else torch.float32
+        if self.rates is None:
+            rates = self.base ** (-torch.arange(0, self.dims, 2, device=like.device, dtype=exact) / self.dims)
         else:
-            rates = self.stored_rates.to(x.device, exact)
-        positions = torch.arange(x.shape[-2], device=x.device)[:, None] if offset is None else offset
-        cos, sin = (positions * rates).cos().to(x.dtype), (positions * rates).sin().to(x.dtype)
-        turned, rest = x[..., : self.dims], x[..., self.dims :]
-        a, b = (turned[..., 0::2], turned[..., 1::2]) if self.adjacent_pairs else turned.chunk(2, dim=-1)
+            rates = self.rates.to(like.device, exact)
+        angles = torch.arange(start, start + count, device=like.device)[:, None] * rates
+        return (angles.cos() * self.stretch).to(like.dtype), (angles.sin() * self.stretch).to(like.dtype)
+
+    def _turned(self, x: Tensor, cos: Table, sin: Table) -> Tensor:
+        turning, rest = x[..., : self.dims], x[..., self.dims :]
+        a, b = (turning[..., 0::2], turning[..., 1::2]) if self.adjacent_pairs else turning.chunk(2, dim=-1)
         pairs = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1 if self.adjacent_pairs else -2)
         return torch.cat([pairs.flatten(-2), rest], dim=-1)
+
+    def rotate(self, x: Float[Tensor, "... seq d_head"], start: int = 0) -> Float[Tensor, "... seq d_head"]:
+        """Turn each row by its position. The first row is at position `start`."""
+        return self._turned(x, *self._cos_and_sin(start, x.shape[-2], x))
+
+    def rotate_back(self, x: Float[Tensor, "... seq d_head"]) -> Float[Tensor, "... seq d_head"]:
+        """The transpose of `rotate`."""
+        cos, sin = self._cos_and_sin(0, x.shape[-2], x)
+        return self._turned(x, cos, -sin)
+
+    def at_offset(self, queries: Float[Tensor, "... d_head"], offset: int) -> Float[Tensor, "... d_head"]:
+        """Queries that meet unturned keys as if those lay `offset` places back."""
+        if offset == 0 and self.stretch == 1:
+            return queries
+        cos, sin = self._cos_and_sin(offset, 1, queries)
+        return self._turned(queries, cos * self.stretch, sin * self.stretch)

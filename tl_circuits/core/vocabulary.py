@@ -88,6 +88,11 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         if self.tokenizer is None:
             raise CircuitsError(f"This model has no tokenizer to read {text[:40]!r} with. Pass token ids.")
+        if broken := re.search("[\ud800-\udfff]", text):
+            raise CircuitsError(
+                f"The text holds the lone surrogate {broken[0]!a}, which is not a character. "
+                "It was decoded with the wrong encoding: read it again with the right one."
+            )
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _look_up(self, token: str) -> int:

@@ -1,17 +1,17 @@
 """The token matrix `X` [vocab, d_model]: each token as a reader of the residual stream sees it."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_circuits.core.block import FeedForward
 from tl_circuits.core.devices import check_fits, tiles
 from tl_circuits.core.errors import CircuitsError, check_choice
-from tl_circuits.core.folded import Stream
-from tl_circuits.host.hooks import suspended
+from tl_circuits.core.norms import Stream
+from tl_circuits.host.support import require
 from tl_circuits.host.view import View
 
 
@@ -48,7 +48,7 @@ class Embedding:
         return self.view.first_norm.bare(stream + self._first_mlp(stream) if kind == "mlp0" else stream)
 
     def rows(self, ids: Int[Tensor, "..."] | slice, layer: int) -> Float[Tensor, "... d_model"]:
-        return self.seen(self.view.take(self.view.raw_W_E[ids]), layer)
+        return self.seen(self.view.token_stream(ids), layer)
 
     def tiles(self) -> Iterator[slice]:
         return tiles(self.view.vocabulary.size, self.view.d_model, self.view.device)
@@ -85,19 +85,6 @@ class Embedding:
         return torch.cat([self.rows(part, layer) @ reader for part in self.tiles()])
 
     @cached_property
-    def _first_mlp(self) -> Callable[[Stream], Stream]:
-        view, block = self.view, self.view.model.blocks[0]
-        norm = view.norm(getattr(block, "ln2", None) or block.ln1)
-        mlp = block.mlp
-        if any(p.dtype != view.dtype or p.device != view.device for p in mlp.parameters()):
-            with suspended(view.model):
-                mlp = copy.deepcopy(mlp).to(view.device, view.dtype)
-
-        def apply(stream: Stream) -> Stream:
-            x = norm.bare(stream)
-            x = x if norm.gain is None else x * norm.gain
-            x = x if norm.bias is None else x + norm.bias
-            with suspended(view.model):
-                return mlp(x.reshape(1, -1, view.d_model)).reshape(stream.shape)
-
-        return apply
+    def _first_mlp(self) -> FeedForward:
+        require(self.view, "mlp")
+        return self.view.mlp(0)

@@ -1,4 +1,49 @@
-"""What can only be known by a model family's name. No other file names one."""
+"""What can only be known by a model family's name. No other file names one.
+
+The adapters read everything else from the modules themselves, and every reading is checked against a real run.
+"""
+
+import math
+from typing import Any
+
+_ENCODERS = ("MaskedLM", "Bert")
+_POST_NORM = ("Olmo2", "Olmo3", "OpenAIGPT")
+
+
+def _kind(config: Any) -> str:
+    return getattr(config, "model_type", "")
+
+
+def is_encoder(config: Any) -> bool:
+    classes = getattr(config, "architectures", None) or []
+    return any(part in name for name in classes for part in _ENCODERS) or getattr(config, "is_encoder_decoder", False)
+
+
+def is_post_norm(architecture: str | None, config: Any) -> bool:
+    """Whether the layers read the stream without a norm, and normalise only afterwards."""
+    names = f"{architecture} {getattr(config, 'architectures', '')}"
+    return any(name in names for name in _POST_NORM) or getattr(config, "do_layer_norm_before", True) is False
+
+
+def score_divisor(config: Any, layer: int, d_head: int) -> float | None:
+    """For the families whose attention module does not hold the divisor that the bridge uses."""
+    if _kind(config) == "gpt_neo":
+        return 1.0
+    if _kind(config) == "gpt2":  # The bridge ignores `scale_attn_weights`.
+        return math.sqrt(d_head) * (layer + 1 if config.scale_attn_by_inverse_layer_idx else 1)
+    return None
+
+
+def local_window(config: Any, layer: int) -> int | None:
+    """For the families that don't call it `sliding_window`."""
+    if _kind(config) == "gpt_neo" and config.attention_layers[layer] == "local":
+        return config.window_size
+    return None
+
+
+def turns_adjacent_pairs(config: Any) -> bool:
+    """For the families where the bridge's config leaves this out."""
+    return _kind(config) in ("gptj", "codegen")
 
 
 def step_option(name: str, step: int) -> dict[str, str | int]:

@@ -9,8 +9,8 @@ from torch import Tensor
 from tl_circuits.core.corpus import Corpus, whole
 from tl_circuits.core.devices import CPU, generator, tiles
 from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.core.norms import centre
 from tl_circuits.host.hooks import suspended
-from tl_circuits.host.inputs import Run
 from tl_circuits.host.provenance import provenance
 from tl_circuits.host.view import View
 
@@ -24,7 +24,8 @@ def trained_tokens(view: View) -> Bool[Tensor, " vocab"]:
     if counts is not None:
         return counts.to(CPU) > 0
     parts = tiles(view.vocabulary.size, view.d_model, view.device)
-    sizes = torch.cat([view.written(view.take(view.raw_W_E[part])).norm(dim=1) for part in parts]).to(CPU)
+    rows = (view.take(view.raw_W_E[part]) for part in parts)
+    sizes = torch.cat([(centre(x) if view.final_norm.centres else x).norm(dim=1) for x in rows]).to(CPU)
     trained = sizes >= sizes.median() / 10
     if view.vocabulary.tokenizer is not None:
         trained[len(view.vocabulary.tokenizer) :] = False
@@ -75,8 +76,8 @@ def _predicted(view: View) -> Float[Tensor, " vocab"]:
     pool = ordinary_tokens(view)
     tokens = pool[torch.randint(len(pool), (8, min(32, view.n_ctx)), generator=generator(0), device=CPU)]
     tokens[:, 0] = view.vocabulary.start
-    with suspended(view.model):
-        stream = Run.of(view, tokens).final_stream()
-    # Not the host's logits, which half precision can round by whole nats.
-    p = view.unembedding.logits(stream / view.final_norm.scale(stream)).softmax(-1).mean((0, 1))
+    # Half precision can move the logits by whole nats.
+    with suspended(view.model), view.in_float32():
+        logits = view.run(tokens.to(view.device))
+    p = view.take(logits).softmax(-1).mean((0, 1))
     return p * (p > p.median() * _NEVER_PREDICTED)

@@ -36,11 +36,11 @@ def config_class() -> Any:
     return TransformerBridgeConfig
 
 
-def factored(left: Tensor, right: Tensor, **conventions: Any) -> Any:
+def factored(left: Tensor, right: Tensor, notes: tuple[str, ...], **conventions: Any) -> Any:
     from transformer_lens import FactoredMatrix
 
     matrix = FactoredMatrix(left, right)
-    matrix.conventions = conventions
+    matrix.conventions, matrix.notes = conventions, notes
     return matrix
 
 
@@ -55,3 +55,8 @@ def is_native(model: Any) -> bool:
 def unwrap(module: Any) -> Any:
     """The module that a bridge component stands for."""
     return getattr(module, "original_component", module)
+
+
+def uncompiled_model(model: Any) -> Any:
+    """The model inside what `torch.compile` returns."""
+    return vars(model).get("_modules", {}).get("_orig_mod", model) if hasattr(model, "__dict__") else model

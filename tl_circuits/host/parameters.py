@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from tl_circuits.core.architecture import Architecture, Weights
+from tl_circuits.core.attention import Attention
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.rotary import Rotary
+from tl_circuits.host.adapters.base import norm_parameters
 from tl_circuits.host.support import EVERY_PART, read
-from tl_circuits.host.view import View, norm_parameters
+from tl_circuits.host.view import View
 
 
 def _live(model: Any, name: str) -> Tensor:
@@ -25,15 +28,35 @@ def _live(model: Any, name: str) -> Tensor:
     return model.pos_embed.W_pos if kind == "W_pos" else getattr(model, kind)
 
 
+def _has_plain_rates(rotary: Rotary | None) -> bool:
+    if rotary is None or rotary.rates is None:
+        return True
+    plain = rotary.base ** (-torch.arange(0, rotary.dims, 2, device=rotary.rates.device) / rotary.dims)
+    return rotary.stretch == 1 and torch.allclose(rotary.rates, plain.to(rotary.rates), rtol=0.02)
+
+
+def _unsupported_option(view: View, layers: list[Attention]) -> str:
+    """What we can read, but an `Architecture` has no field for."""
+    found = {
+        "scale_attn_by_inverse_layer_idx": len({layer.divisor for layer in layers}) > 1,
+        "d_vocab_out": view.unembedding.raw.shape[1] != view.vocabulary.size,
+        "a norm on the embedding": view.adapter.embedding_norm().rescales,
+        "rescaled rotary rates": not all(_has_plain_rates(layer.rotary) for layer in layers),
+    }
+    options = [option for option, is_present in found.items() if is_present] + sorted(view.adapter.features())
+    return " or ".join(options)
+
+
 def architecture_of(model: Any, action: str) -> Architecture:
     view = View(model)
     if view.has_mlps:
         raise CircuitsError(f"{action} takes attention-only models, and {view.name} has MLPs.")
     read(model, *EVERY_PART)
-    cfg, norm, rotary = view.cfg, view.first_norm, view.rotary
-    divisors = {view.divisor(layer) for layer in range(cfg.n_layers)}
-    if len(divisors) > 1 or view.unembedding.raw.shape[1] != view.vocabulary.size:
-        raise CircuitsError(f"{action} does not support scale_attn_by_inverse_layer_idx or d_vocab_out.")
+    cfg, norm, layers = view.cfg, view.first_norm, view.attention_layers()
+    if option := _unsupported_option(view, layers):
+        raise CircuitsError(f"{action} does not support {option}. Build the model without it.")
+    divisors = {layer.divisor for layer in layers}
+    is_rotary = view.positions == "rotary"
     norm_type = ("LN" if norm.centres else "RMS") + ("Pre" if norm.gain is None else "")
     return Architecture(
         *(cfg.n_layers, view.d_model, cfg.n_heads, cfg.d_head, cfg.n_ctx, view.vocabulary.size),
@@ -43,9 +66,9 @@ def architecture_of(model: Any, action: str) -> Architecture:
         eps=cfg.eps,
         attn_scale=next((d for d in divisors if not math.isclose(d, math.sqrt(cfg.d_head))), None),
         final_rms=norm.centres and not view.final_norm.centres,
-        rotary_dim=rotary.dims if rotary else None,
-        rotary_base=rotary.base if rotary else 10000,
-        rotary_adjacent_pairs=rotary.adjacent_pairs if rotary else True,
+        rotary_dim=(cfg.rotary_dim or cfg.d_head) if is_rotary else None,
+        rotary_base=cfg.rotary_base if is_rotary else 10000,
+        rotary_adjacent_pairs=all(layer.rotary.adjacent_pairs for layer in layers if layer.rotary),
         default_prepend_bos=bool(cfg.default_prepend_bos),
         dtype=str(view.raw_W_E.dtype).removeprefix("torch."),
     )

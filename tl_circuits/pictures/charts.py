@@ -12,14 +12,26 @@ _MOST_TICKS, _MOST_NUMBERED_TICKS = 32, 12
 
 
 def heatmap(
-    values: ArrayLike, rows: Sequence[str], columns: Sequence[str], *, title: str, x: str, y: str, unit: str
+    values: ArrayLike,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    *,
+    title: str,
+    x: str,
+    y: str,
+    unit: str,
+    names: ArrayLike | None = None,
+    signed: bool = False,
 ) -> Figure:
-    """Rows and columns are placed by index, since two tokens can print alike."""
+    """Rows and columns are placed by index, since two tokens can print alike. `names` head each cell's hover text."""
     z = np.asarray(values, dtype=float)
-    scale = {"colorscale": SIGNED, "zmid": 0} if (z < 0).any() else {"colorscale": UNSIGNED, "zmin": 0}
+    scale = {"colorscale": SIGNED, "zmid": 0} if signed or (z < 0).any() else {"colorscale": UNSIGNED, "zmin": 0}
+    text = np.array([[f"{y}: {row}<br>{x}: {column}" for column in columns] for row in rows], dtype=object)
+    if names is not None:
+        text = np.asarray(names).astype(str).astype(object) + "<br>" + text
     figure = blank().add_heatmap(
         z=z,
-        text=[[f"{y}: {row}<br>{x}: {column}" for column in columns] for row in rows],
+        text=text.tolist(),
         hovertemplate=f"%{{text}}<br>{unit}: %{{z:.3f}}<extra></extra>",
         hoverongaps=False,
         texttemplate="%{z:.2f}" if z.size <= 48 else None,

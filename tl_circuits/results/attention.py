@@ -4,10 +4,13 @@ import html
 from dataclasses import dataclass
 from typing import Any
 
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, is_integer
+from tl_circuits.core.heads import HeadLike, parse_head
 from tl_circuits.pictures import charts
 from tl_circuits.pictures.attention import attention_html
 from tl_circuits.results.scores import TokenPairs
+
+_MOST_SHOWN = 2**22
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -34,10 +37,22 @@ class AttentionView(TokenPairs):
         return attention_html(tokens, self.labels, patterns.numpy(), with_library=with_library)
 
     def _repr_html_(self) -> str:
+        if self.tensor[0].numel() > _MOST_SHOWN:
+            advice = "This is too large to draw at once. Name fewer heads, or call .html() or .plot(head)."
+            return f"{super()._repr_html_()}<div><small>{advice}</small></div>"
         return f"<div><b>{html.escape(self.title)}</b>{self.html()}</div>"
 
-    def plot(self, index: int = 0) -> Any:
-        """A heat map of the first sequence, for the head at `index` of `labels`."""
+    def _place_of(self, head: Any) -> int:
+        if is_integer(head) and -len(self.labels) <= head < len(self.labels):
+            return int(head)
+        label = head if is_integer(head) or (isinstance(head, str) and "->" in head) else str(parse_head(head))
+        if label not in self.labels:
+            raise CircuitsError(f"{head!r} is not among these {len(self.labels)} heads; see .labels.")
+        return self.labels.index(label)
+
+    def plot(self, index: int | HeadLike = 0) -> Any:
+        """A heat map of the first sequence, for one head: its name, or its index in `labels`."""
+        index = self._place_of(index)
         pattern = self._patterns(0)[index]
         tokens, title = self._labels(range(len(pattern))), f"{self.title}: {self.labels[index]}"
         return charts.heatmap(

@@ -70,10 +70,15 @@ class Result:
     def top(self, k: int = 10) -> pd.DataFrame:
         """The `k` highest rows."""
         check_count("k", k)
-        return self._ranked().head(k).reset_index(drop=True)
+        return self._best(k)[0].reset_index(drop=True)
 
     def _ranked(self) -> pd.DataFrame:
         raise NotImplementedError
+
+    def _best(self, k: int) -> tuple[pd.DataFrame, int]:
+        """The first `k` of the ranked rows, and how many there are in all."""
+        ranked = self._ranked()
+        return ranked.head(k), len(ranked)
 
     def _shown(self) -> pd.DataFrame:
         """What the `repr` lists, best first and ready to print."""
@@ -86,9 +91,13 @@ class Result:
         return [line for line in (", ".join(figures), *self.notes, "; ".join(conventions)) if line]
 
     def _preview(self) -> tuple[pd.DataFrame, list[str]]:
-        shown = self._shown()
-        more = [f"... {len(shown) - _ROWS_SHOWN:,} more; see .df"] if len(shown) > _ROWS_SHOWN else []
-        return shown.head(_ROWS_SHOWN), more + self._remarks()
+        shown, count = self._first_shown(_ROWS_SHOWN)
+        more = [f"... {count - _ROWS_SHOWN:,} more; see .df"] if count > _ROWS_SHOWN else []
+        return shown, more + self._remarks()
+
+    def _first_shown(self, k: int) -> tuple[pd.DataFrame, int]:
+        best, count = self._best(k)
+        return readable(best), count
 
     def __repr__(self) -> str:
         shown, remarks = self._preview()

@@ -8,11 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU
+from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.pictures import charts
 from tl_circuits.results.base import Result
-from tl_circuits.results.scores import counting_axis, tidy, with_tokens
+from tl_circuits.results.scores import at_chosen_positions, counting_axis, tidy, with_tokens
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -26,6 +26,8 @@ class Expansion(Result):
     _terms: pd.DataFrame  # The `term` label, and what the terms can be grouped by.
     _tokens: Sequence[Sequence[str]]
     _ids: Tensor
+    _positions: Tensor | None = None  # Each row's one position or destination, if one was chosen.
+    _by_head: tuple[Sequence[str], Tensor] | None = None  # This divides the remainder too, so it is no sum of terms.
 
     @property
     def labels(self) -> list[str]:
@@ -45,12 +47,21 @@ class Expansion(Result):
         places = ("destination", "source") if self._of_attention else ("position",)
         axes = [counting_axis(name, size) for name, size in zip(("batch", *places), self.tensor.shape[1:], strict=True)]
         frame = tidy([self._terms.to_dict("list"), *axes], {"value": self.tensor})
+        frame = at_chosen_positions(frame, places[0], self._positions)
         at = {place: place for place in places} if self._of_attention else {"current": "position"}
         return with_tokens(frame, self._tokens, self._ids, **at)
 
     def by(self, grouping: str) -> "Expansion":
-        """Add up terms by `"order"`; logits also by the last head's `"layer"`, scores by `"query"` or `"key"`."""
-        check_choice("The grouping", grouping, [name for name in self._terms.columns if name != "term"])
+        """Add up terms by `"order"`; scores also by `"query"` or `"key"`; logits by their last `"layer"` or `"head"`.
+
+        By `"head"`, each head and MLP has its whole direct effect, whichever paths it came by.
+        """
+        columns = [name for name in self._terms.columns if name != "term"]
+        check_choice("The grouping", grouping, columns if self._by_head is None else [*columns, "head"])
+        if grouping == "head" and self._by_head is not None:
+            labels, tensor = self._by_head
+            terms = pd.DataFrame({"term": labels, "head": labels})
+            return replace(self, title=f"{self.title}, by head", tensor=tensor, _terms=terms)
         codes, keys = pd.factorize(self._terms[grouping].astype(object))
         # Numbered groups rise; the others keep their place before or after them.
         first_number = next((i for i, key in enumerate(keys) if not isinstance(key, str)), 0)
@@ -61,14 +72,26 @@ class Expansion(Result):
         sums = self.tensor.new_zeros(len(keys), *self.tensor.shape[1:]).index_add_(0, groups, self.tensor)
         names = [keys[i] if isinstance(keys[i], str) else f"{grouping} {keys[i]}" for i in order]
         terms = pd.DataFrame({"term": names, grouping: [keys[i] for i in order]})
-        return replace(self, title=f"{self.title}, by {grouping}", tensor=sums[order], _terms=terms)
+        return replace(self, title=f"{self.title}, by {grouping}", tensor=sums[order], _terms=terms, _by_head=None)
 
     def _ranked(self) -> pd.DataFrame:
-        varying = self.tensor - self.tensor.nanmean(-1, keepdim=True) if self._of_attention else self.tensor
-        summary = self._terms.assign(
-            mean=self.tensor.flatten(1).nanmean(1).tolist(), size=varying.square().flatten(1).nanmean(1).sqrt().tolist()
-        )
+        means, sizes = [], []
+        for part in tiles(len(self.tensor), self.tensor[0].numel(), self.tensor.device):
+            terms = self.tensor[part]
+            varying = terms - terms.nanmean(-1, keepdim=True) if self._of_attention else terms
+            means.append(terms.flatten(1).nanmean(1))
+            sizes.append(varying.square().flatten(1).nanmean(1).sqrt())
+        summary = self._terms.assign(mean=torch.cat(means).tolist(), size=torch.cat(sizes).tolist())
         return summary.sort_values("size", ascending=False, kind="stable")
+
+    def _remarks(self) -> list[str]:
+        remarks = super()._remarks()
+        if self._by_head is not None and "head" not in self._terms and "remainder" in self.labels:
+            remarks.insert(0, "Longer paths are in the remainder; .by('head') divides that too.")
+        if self.tensor.shape[2] > 1:
+            option = "destination" if self._of_attention else "position"
+            remarks.insert(0, f"Terms are ranked over all positions; {option}= explains one.")
+        return remarks
 
     def plot(self) -> Any:
         rows = self._ranked().head(16)

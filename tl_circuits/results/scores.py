@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
+from tl_circuits.core.devices import CPU, check_fits, tiles
 from tl_circuits.core.heads import HeadGrid, HeadLike
 from tl_circuits.pictures import charts
 from tl_circuits.pictures.style import token_label
@@ -15,6 +17,8 @@ from tl_circuits.results.base import Result
 
 # An axis gives each of its places a value in one or more columns. The last column names it in plots.
 Axis = Mapping[str, Sequence[Any]]
+
+_MOST_BARS = 24
 
 
 def head_axis(grid: HeadGrid, name: str = "head") -> Axis:
@@ -31,11 +35,12 @@ def _size(axis: Axis) -> int:
     return len(next(iter(axis.values())))
 
 
-def tidy(axes: Sequence[Axis], values: Mapping[str, Tensor]) -> pd.DataFrame:
-    """A row for each cell where the first of `values` is a number."""
+def tidy(axes: Sequence[Axis], values: Mapping[str, Tensor], cells: np.ndarray | None = None) -> pd.DataFrame:
+    """A row for each of these cells, by default those where the first of `values` is a number."""
     first = next(iter(values.values()))
     flat = {name: value.expand_as(first).flatten().cpu().numpy() for name, value in values.items()}
-    kept = np.flatnonzero(~np.isnan(next(iter(flat.values()))))
+    kept = np.flatnonzero(~np.isnan(next(iter(flat.values())))) if cells is None else cells
+    check_fits(f"A table of {len(kept):,} rows", 200 * len(kept), CPU, "Use .tensor or .top(k), or shorten the input.")
     places = np.unravel_index(kept, [max(_size(axis), 1) for axis in axes])
     labels = {
         name: pd.Series(list(column)).to_numpy()[place]
@@ -63,7 +68,7 @@ class Scores(Result):
 
     def plot(self) -> Any:
         if "standard_error" in self._extras:
-            rows = self.df.sort_values(self._value, key=abs, ascending=False).head(24)
+            rows = self.df.sort_values(self._value, key=abs, ascending=False).head(_MOST_BARS)
             errors = rows["standard_error"]
             return charts.bars(
                 list(rows["head"]), rows[self._value], errors=errors, title=self.title, of="head", unit=self._unit
@@ -129,13 +134,51 @@ class TokenPairs(Scores):
 
     _tokens: Sequence[Sequence[str]]
     _ids: Tensor
+    _positions: Tensor | None = None  # Each row's one destination, if one was chosen.
+
+    def _with_tokens(self, frame: pd.DataFrame) -> pd.DataFrame:
+        frame = at_chosen_positions(frame, "destination", self._positions)
+        return with_tokens(frame, self._tokens, self._ids, destination="destination", source="source")
 
     @property
     def df(self) -> pd.DataFrame:
-        return with_tokens(super().df, self._tokens, self._ids, destination="destination", source="source")
+        return self._with_tokens(super().df)
+
+    def _best(self, k: int) -> tuple[pd.DataFrame, int]:
+        """These grids are large, so only the rows that are wanted are made."""
+        flat, cells, count = self.tensor.flatten(), [], 0
+        for part in tiles(len(flat), 1, flat.device):
+            count += int(flat[part].isfinite().sum())
+            cells.append(part.start + _highest(flat[part], k))
+        candidates = torch.cat(cells)
+        best = candidates[_highest(flat[candidates], k)].cpu().numpy()
+        return self._with_tokens(tidy(self._axes, {self._value: self.tensor}, best)), count
+
+    def plot(self) -> Any:
+        if self._positions is None:
+            return super().plot()
+        rows = self.df.query("batch == 0")
+        rows = rows.loc[sorted(rows[self._value].abs().nlargest(_MOST_BARS).index)]
+        title = self.title + " (first sequence)" * (len(self.tensor) > 1)
+        return charts.bars(self._labels(rows["source"]), rows[self._value], title=title, of="source", unit=self._unit)
 
     def _labels(self, column: Sequence[Any]) -> list[str]:
         return [f"{token_label(self._tokens[0][position])} {position}" for position in column]
+
+
+def _highest(values: Tensor, k: int) -> Tensor:
+    """The places of the `k` highest numbers, highest first, and of equal ones the earliest."""
+    values = values.nan_to_num(-torch.inf)
+    lowest = values.topk(min(k, len(values))).values[-1:]
+    places = ((values >= lowest) & (values > -torch.inf)).nonzero()[:, 0]
+    return places[values[places].argsort(descending=True, stable=True)[:k]]
+
+
+def at_chosen_positions(frame: pd.DataFrame, column: str, positions: Tensor | None) -> pd.DataFrame:
+    """Where an axis holds one position of each row, the table names that position."""
+    if positions is None:
+        return frame
+    return frame.assign(**{column: positions.cpu().numpy()[frame["batch"].to_numpy(int)]})
 
 
 def with_tokens(frame: pd.DataFrame, tokens: Sequence[Sequence[str]], ids: Tensor, **at: str) -> pd.DataFrame:

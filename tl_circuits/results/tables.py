@@ -41,6 +41,10 @@ class Table(Result):
     def _shown(self) -> pd.DataFrame:
         return readable(self._frame if self._in_order else self._ranked())
 
+    def _first_shown(self, k: int) -> tuple[pd.DataFrame, int]:
+        shown = self._shown()
+        return shown.head(k), len(shown)
+
     def plot(self) -> Any:
         rows = (self._frame if self._in_order else self._ranked()).head(_MOST_BARS)
         named = rows.assign(**{column: rows[column].map(token_label) for column in token_columns(rows)})

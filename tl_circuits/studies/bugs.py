@@ -21,15 +21,19 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from tl_circuits.core.batch import Batch
 from tl_circuits.core.corpus import Corpus, as_corpus, divide
 from tl_circuits.core.devices import CPU, vocabulary_tiles
 from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.core.heads import HeadsLike, parse_head
 from tl_circuits.core.ngrams import TripleCounts
+from tl_circuits.core.norms import soft_capped
 from tl_circuits.core.statistics import TokenMean
 from tl_circuits.core.vocabulary import TokensLike
+from tl_circuits.host.borrowing import analysis
+from tl_circuits.host.checks import output_gap, refuse_unless_close
 from tl_circuits.host.hooks import hook_name
-from tl_circuits.host.inputs import Run
+from tl_circuits.host.runs import Run
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.view import View
 from tl_circuits.results.tables import SkipTrigramBugs, columns_of
@@ -71,6 +75,7 @@ class _Repair:
     def __init__(self, view: View, triples: pd.DataFrame) -> None:
         ids = torch.tensor(triples[[f"{role}_id" for role in ROLES]].to_numpy(int), device=CPU).to(view.device)
         self.sources, self.destinations, self.outs = ids.T
+        self.cap = view.unembedding.soft_cap
         directions = view.unembedding.directions(self.outs) - view.unembedding.mean_direction
         self.heads = []
         for name, rows in triples.groupby("head").indices.items():
@@ -89,9 +94,13 @@ class _Repair:
             boosts.append(patterns[layer][:, head].tril(-1) @ moved * (tokens[..., None] == self.destinations[part]))
         return torch.cat(boosts, -1)[:, :-1].flatten(0, 1)
 
-    def savings(self, log_p: Tensor, targets: Tensor, boosts: Tensor) -> tuple[Tensor, Tensor]:
+    def savings(self, uncapped: Tensor, log_p: Tensor, targets: Tensor, boosts: Tensor) -> tuple[Tensor, Tensor]:
         """The fall in loss at each position with all triples repaired, and in total for each alone."""
-        together = cross_entropy(log_p.index_add(1, self.outs, -boosts), targets, reduction="none")
+        repaired = soft_capped(uncapped.index_add(1, self.outs, -boosts), self.cap)
+        together = cross_entropy(repaired, targets, reduction="none")
+        if self.cap is not None:
+            own = uncapped[:, self.outs]
+            boosts = soft_capped(own, self.cap) - soft_capped(own - boosts, self.cap)
         alone = (log_p[:, self.outs].exp() * (-boosts).expm1()).clamp(min=-1 + 1e-7).log1p()
         alone += boosts * (targets[:, None] == self.outs)
         return -log_p.gather(1, targets[:, None])[:, 0] - together, -alone.sum(0)
@@ -100,26 +109,34 @@ class _Repair:
 def _costs(run: Run, bugs: pd.DataFrame, forcing: pd.DataFrame) -> tuple[Tensor, Tensor, Tensor]:
     """The joint costs of the bugs and of the control, their errors, and each bug's own cost."""
     view, repairs, joint = run.view, [_Repair(run.view, bugs), _Repair(run.view, forcing)], TokenMean()
-    norms = {layer: view.attention(layer).norm for layer, *_ in repairs[0].heads}
-    names = [hook_name(kind, layer) for layer in norms for kind in ("pattern", "resid_pre")]
-    each = view.unembedding.b.new_zeros(len(bugs))
+    layers = {layer: view.attention(layer) for layer, *_ in repairs[0].heads}
+    names = [hook_name(kind, layer) for layer in layers for kind in ("pattern", "resid_pre", "attn_out")]
+    last, each, gaps = hook_name("resid_post", view.heads.n_layers - 1), view.unembedding.b.new_zeros(len(bugs)), []
     for piece in run.pieces("Costing bugs"):
-        *recorded, final = piece.get([*names, hook_name("resid_post", view.heads.n_layers - 1)])
-        patterns = dict(zip(norms, recorded[0::2], strict=True))
-        scaled = {layer: x / norms[layer].scale(x) for layer, x in zip(norms, recorded[1::2], strict=True)}
-        final, targets = final[:, :-1].flatten(0, 1), piece.batch.targets.flatten()
+        seen, patterns, scaled = piece.named([*names, last]), {}, {}
+        for layer, attention in layers.items():
+            pattern, stream, output = (seen[hook_name(kind, layer)] for kind in ("pattern", "resid_pre", "attn_out"))
+            z = pattern @ attention.project("V", attention.norm(stream))
+            gaps.append(output_gap(layer, attention, z, output, run.rounding))
+            patterns[layer] = pattern / attention.output_norm.scale(attention.summed(z))[:, None]
+            scaled[layer] = stream / attention.norm.scale(stream)
+        gaps += piece.output_gaps(seen[last])
+        final, targets = seen[last][:, :-1].flatten(0, 1), piece.batch.targets.flatten()
         scale = view.final_norm.scale(final)
         boosts = [repair.boosts(piece.batch.tokens, patterns, scaled) / scale for repair in repairs]
         saved = final.new_empty(2, len(final))
         for part in vocabulary_tiles(len(final), view.vocabulary.size, view.device):
-            log_p = view.unembedding.logits(final[part] / scale[part]).log_softmax(1)
-            saved[0, part], alone = repairs[0].savings(log_p, targets[part], boosts[0][part])
-            saved[1, part] = repairs[1].savings(log_p, targets[part], boosts[1][part])[0]
+            uncapped = view.unembedding.uncapped(final[part] / scale[part])
+            log_p = soft_capped(uncapped, view.unembedding.soft_cap).log_softmax(1)
+            saved[0, part], alone = repairs[0].savings(uncapped, log_p, targets[part], boosts[0][part])
+            saved[1, part] = repairs[1].savings(uncapped, log_p, targets[part], boosts[1][part])[0]
             each += alone
         joint.add(saved.view(2, *piece.batch.targets.shape), piece.batch.predicts)
+    refuse_unless_close(gaps, "the costs would be wrong")
     return *joint.result(), each / run.batch.predicts.sum()
 
 
+@analysis
 def skip_trigram_bugs(
     model: Any,
     corpus: Corpus | Tensor,
@@ -154,7 +171,7 @@ def skip_trigram_bugs(
     costs, errors, each = torch.zeros(2, device=CPU), torch.zeros(2, device=CPU), table.tensor.new_zeros(0)
     if len(bugs):
         rows = held_out.rows(min(view.n_ctx, 128), view.vocabulary.start, max_tokens)
-        costs, errors, each = _costs(Run.of(view, rows), bugs, forcing)
+        costs, errors, each = _costs(Run.of(view, Batch.unpadded(rows)), bugs, forcing)
     frame = bugs.assign(cost=each.cpu().numpy()).sort_values("cost", ascending=False, ignore_index=True)
     return SkipTrigramBugs(
         title="Skip-trigram bugs",

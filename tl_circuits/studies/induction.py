@@ -11,25 +11,27 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from tl_circuits.activations.ablation import Replacement
-from tl_circuits.activations.edges import edge_hooks
 from tl_circuits.activations.head_scores import head_scores
+from tl_circuits.activations.measures import Loss
 from tl_circuits.activations.probes import copies, repeated_tokens, run_or_probe
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.graph import Reader
 from tl_circuits.core.heads import Head, HeadLike
-from tl_circuits.core.progress import progress
-from tl_circuits.core.statistics import TokenMean
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.hooks import Hook
-from tl_circuits.host.inputs import Run
-from tl_circuits.host.replay import Replay
+from tl_circuits.host.runs import Run
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.view import View
+from tl_circuits.interventions.ablation import edges_between
+from tl_circuits.interventions.changes import Change
+from tl_circuits.interventions.replacements import Replacement, sites_of
+from tl_circuits.interventions.sweeper import Case, Sweeper
 from tl_circuits.results.findings import InductionCircuit, PositivityPlane
 from tl_circuits.results.tables import Table, columns_of
 from tl_circuits.weights.composition import composition
 from tl_circuits.weights.eigenvalues import ov_eigenvalues, qk_eigenvalues
+from tl_circuits.weights.omissions import OF_OV, OF_QK, left_out
 
 _SUPPRESSES = -0.5  # OV positivity under which a head that attends like an induction head undoes its work.
 _RIVAL = 0.75  # A second feeder must come this near to the first, in K-composition times previous-token score.
@@ -49,22 +51,18 @@ class _Case:
 
 
 def _second_copy_losses(run: Run, cases: list[_Case]) -> dict[_Case, tuple[float, float]]:
-    view, means = run.view, TokenMean()
-    replacement = Replacement.of(view, range(view.heads.n_layers), "mean", run, None, 0)
-    replay, cases = Replay(view, run.batch, copies(run.batch.tokens)[1]), list(dict.fromkeys(cases))
+    view, cases = run.view, list(dict.fromkeys(cases))
 
-    def hooks(case: _Case) -> list[Hook]:
-        return (
-            edge_hooks(view, replacement, case.heads, case.targets, case.kind)
-            if case.kind
-            else replacement.hooks(case.heads)
-        )
+    def changes(case: _Case) -> list[Change]:
+        if not case.kind:
+            return [Change(case.heads)] if case.heads else []
+        readers = [Reader(head, case.kind) for head in case.targets]
+        return edges_between(view.wiring, list(case.heads), readers, freeze_scale=True)
 
-    losses = [
-        replay.losses(hooks(c), min(c.heads).layer if c.heads else 0) for c in progress(cases, "Testing the circuit")
-    ]
-    means.add(torch.stack(losses), replay.scored)
-    return dict(zip(cases, zip(*(part.tolist() for part in means.result()), strict=True), strict=True))
+    measure = Loss(view, run.batch, copies(run.batch.tokens)[1])
+    sweeper = Sweeper(measure, Replacement.mean(run, sites_of(view.heads.all())))
+    swept = sweeper.sweep([Case(changes(case)) for case in cases], "Testing the circuit")
+    return dict(zip(cases, zip(swept.values.tolist(), swept.value_errors.tolist(), strict=True), strict=True))
 
 
 def _controls(view: View, circuit: list[Head], like: list[Head], seed: int) -> list[Head]:
@@ -111,6 +109,7 @@ def _result(view: View, rows: list[dict[str, Any]], scores: Tensor, **fields: An
     )
 
 
+@analysis
 def induction_circuit(model: Any, *, threshold: float = 0.3, seed: int = 0, cache: Any = None) -> InductionCircuit:
     """Find the induction heads and the previous-token heads that feed them, with the evidence.
 
@@ -203,10 +202,14 @@ def induction_circuit(model: Any, *, threshold: float = 0.3, seed: int = 0, cach
         control_heads=controls,
         ablations=_ablation_table(view, [(name, *losses[case]) for name, case in groups.items()]),
         conventions=conventions | {"embedding": Embedding(view).label(*range(view.heads.n_layers))},
-        notes=(f"With nothing removed, the second-copy loss is {losses[_Case()][0]:.3f}.",),
+        notes=(
+            *left_out(view, *OF_QK, *OF_OV),
+            f"With nothing removed, the second-copy loss is {losses[_Case()][0]:.3f}.",
+        ),
     )
 
 
+@analysis
 def positivity_plane(model: Any, key_via: HeadLike | None = None, *, embedding: str = "auto") -> PositivityPlane:
     """Each later head's QK positivity, with keys through `key_via`, against its OV positivity.
 
@@ -224,7 +227,7 @@ def positivity_plane(model: Any, key_via: HeadLike | None = None, *, embedding: 
         title=f"QK and OV positivity, with keys through {via}",
         tensor=columns_of(frame, ["qk_positivity", "ov_positivity"], view.unembedding.b),
         conventions=qk.conventions,
-        notes=qk.notes,
+        notes=tuple(dict.fromkeys(qk.notes + ov.notes)),
         _frame=frame.assign(corner=frame[["qk_positivity", "ov_positivity"]].min(axis=1)),
         _value="corner",
         _unit="positivity",

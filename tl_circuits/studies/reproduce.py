@@ -9,16 +9,16 @@ import pandas as pd
 from torch import Tensor
 
 from tl_circuits.activations.head_scores import head_scores
-from tl_circuits.activations.importance import term_importance
 from tl_circuits.activations.in_context import copy_losses, in_context_score
-from tl_circuits.activations.logits import expand_logits
 from tl_circuits.core.corpus import Corpus, as_corpus, divide
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.progress import progress
-from tl_circuits.host.hooks import evaluating
+from tl_circuits.host.borrowing import borrowed
 from tl_circuits.host.inputs import as_batch
 from tl_circuits.host.support import read_linear
 from tl_circuits.host.view import View
+from tl_circuits.paths.importance import term_importance
+from tl_circuits.paths.logits import expand_logits
 from tl_circuits.results.findings import Reproduction
 from tl_circuits.results.tables import columns_of
 from tl_circuits.studies.bugs import skip_trigram_bugs
@@ -110,7 +110,7 @@ def _induction(one: Any, two: Any) -> Iterator[_Finding]:
 def _paths(one: Any, two: Any, corpus: Corpus) -> Iterator[_Finding]:
     view = View(two)
     tokens = as_batch(view, corpus).tokens[:8]
-    with evaluating(two):
+    with borrowed(two):
         logits = two(tokens)[:, :-1].gather(-1, tokens[:, 1:, None])[..., 0]
     error = float((expand_logits(two, tokens).tensor.sum(0) - logits).abs().max())
     yield _Finding("Paths sum to the logits", "an identity", f"largest error {error:.0e}", "under 1e-4", error < 1e-4)

@@ -5,20 +5,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tl_circuits.activations.attention_terms import expand_attention
 from tl_circuits.activations.head_scores import head_scores
-from tl_circuits.activations.importance import composition_importance, term_importance
 from tl_circuits.activations.in_context import in_context_score
-from tl_circuits.activations.logits import expand_logits
 from tl_circuits.activations.patterns import attention
 from tl_circuits.activations.probes import repeated_tokens
-from tl_circuits.activations.sweep import ablation_sweep
 from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.heads import Head
 from tl_circuits.core.progress import progress
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import as_batch
-from tl_circuits.host.view import View
+from tl_circuits.host.support import read
+from tl_circuits.interventions.sweep import ablation_sweep
+from tl_circuits.paths.attention_terms import expand_attention
+from tl_circuits.paths.importance import composition_importance, term_importance
+from tl_circuits.paths.logits import expand_logits
 from tl_circuits.results.base import Result
 from tl_circuits.studies.bugs import skip_trigram_bugs
 from tl_circuits.studies.fidelity import table_fidelity
@@ -50,9 +51,10 @@ class Survey:
     refusals: dict[str, str]  # Why each missing result does not apply.
 
 
+@analysis
 def survey(model: Any, input: Any, origin: str) -> Survey:
     """`origin` says in words what `input` is."""
-    view = View(model)
+    view = read(model)
     large = len(view.heads.all()) > 2 * _SHOWN_HEADS or view.has_mlps
     batch = None if input is None else as_batch(view, input, min_length=2)
     results: dict[str, Any] = {}
@@ -62,7 +64,7 @@ def survey(model: Any, input: Any, origin: str) -> Survey:
         if batch is None:
             raise CircuitsError("This model has no tokenizer to read text with. Pass token ids as the input.")
         stride = max(1, batch.tokens.numel() // (_TOKENS // 4 if large else _TOKENS))
-        return batch.tokens[::stride] if isinstance(input, Corpus) else input
+        return batch[::stride] if isinstance(input, Corpus) else input
 
     def corpus() -> Corpus:
         if not isinstance(input, Corpus) or len(input) < _BUG_TOKENS:
@@ -88,7 +90,11 @@ def survey(model: Any, input: Any, origin: str) -> Survey:
             raise CircuitsError("No induction head was found whose attention could be expanded.")
         return Head(*circuit.heads[0])
 
-    order = None if view.heads.n_layers <= 2 else 2
+    def logit_paths() -> Result:
+        if view.has_mlps:
+            return expand_logits(model, excerpt(), max_order=0).by("head")
+        return expand_logits(model, excerpt(), max_order=None if view.heads.n_layers <= 2 else 2)
+
     analyses: dict[str, Callable[[], Result]] = {
         "bigrams": lambda: bigrams(model, k=6),
         "skip_trigrams": lambda: skip_trigrams(model, n_sources=10 if large else 30, max_vocabulary=_VOCABULARY),
@@ -105,17 +111,19 @@ def survey(model: Any, input: Any, origin: str) -> Survey:
         "induction_circuit": lambda: induction_circuit(model),
         "induction_scores": lambda: head_scores(model, "induction"),
         "positivity_plane": lambda: positivity_plane(model),
-        "attention_terms": lambda: expand_attention(model, probe(), induction_head(), max_order=1),
+        "attention_terms": lambda: expand_attention(
+            model, probe(), induction_head(), max_order=None if view.has_mlps else 1
+        ),
         "attention_on_text": lambda: attention(model, excerpt(), heads=shown_heads()),
         "attention_on_repeats": lambda: attention(model, probe(), heads=shown_heads()),
         "ablation_sweep": lambda: ablation_sweep(model),
         "term_importance": lambda: term_importance(model, text(), split="layer" if view.heads.n_layers > 1 else None),
-        "logit_paths": lambda: expand_logits(model, excerpt(), max_order=order),
+        "logit_paths": logit_paths,
         "in_context_score": lambda: in_context_score(model, text()),
     }
-    for name, analysis in progress(analyses.items(), "Analysing"):
+    for name, compute in progress(analyses.items(), "Analysing"):
         try:
-            results[name] = analysis()
+            results[name] = compute()
         except CircuitsError as error:
             refusals[name] = str(error)
     shape = {

@@ -11,14 +11,16 @@ from torch import Tensor
 from tl_circuits.core.corpus import Corpus, as_corpus, divide, whole
 from tl_circuits.core.devices import CPU, vocabulary_tiles
 from tl_circuits.core.errors import check_choice, check_count
-from tl_circuits.core.folded import centre
 from tl_circuits.core.ngrams import BigramCounts
+from tl_circuits.core.norms import centre
 from tl_circuits.core.progress import progress
 from tl_circuits.core.vocabulary import TokensLike
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.frequencies import frequencies
 from tl_circuits.host.support import read
 from tl_circuits.results.tables import Bigrams
+from tl_circuits.weights.omissions import OF_LOGITS, left_out
 
 _DEFAULT_TOKENS = 50
 
@@ -59,6 +61,7 @@ def _fit(path: _DirectPath, corpus: Corpus, counts: BigramCounts) -> dict[str, f
     return {name: float(value) for name, value in fit.items()}
 
 
+@analysis
 def bigrams(
     model: Any,
     tokens: TokensLike | None = None,
@@ -112,7 +115,7 @@ def bigrams(
         title="Bigrams of the direct path",
         tensor=logits,
         conventions={"direction": direction, "embedding": path.X.label(path.layer), "frequencies": known.origin},
-        notes=path.X.notes + (shared,) * (view.heads.n_layers > 0),
+        notes=path.X.notes + left_out(view, *OF_LOGITS) + (shared,) * (view.heads.n_layers > 0),
         divergence=fit.get("divergence"),
         loss=fit.get("loss"),
         bigram_loss=fit.get("bigram_loss"),

@@ -12,17 +12,23 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_circuits.core.arithmetic import plain_arithmetic
 from tl_circuits.core.devices import check_fits, working_dtype
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
-from tl_circuits.core.heads import HeadLike, HeadsLike, Path
+from tl_circuits.core.heads import Head, HeadLike, HeadsLike
 from tl_circuits.core.topk import top_k
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.library import factored
-from tl_circuits.host.support import Part, read
+from tl_circuits.host.probe import Part
+from tl_circuits.host.support import read
 from tl_circuits.host.view import View
+from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, OF_QK, left_out
 
 
-def through(view: View, path: Path, reader: Float[Tensor, "... d_model n"]) -> Float[Tensor, "... d_model n"]:
+def through(
+    view: View, path: tuple[Head, ...], reader: Float[Tensor, "... d_model n"]
+) -> Float[Tensor, "... d_model n"]:
     """`OV_a OV_b ... reader`: the reader as seen from before these heads."""
     for layer, head in reversed(path):
         attention = view.attention(layer)
@@ -32,15 +38,18 @@ def through(view: View, path: Path, reader: Float[Tensor, "... d_model n"]) -> F
 
 def offset_convention(view: View, offset: int) -> dict[str, int]:
     check_count("offset", offset, minimum=0)
-    if view.rotary is None and offset:
+    if view.positions != "rotary" and offset:
         raise CircuitsError(f"offset= applies to rotary positions, and this model's are {view.positions}.")
-    return {"offset": offset} if view.rotary else {}
+    if offset:  # A check on a short input says nothing of the slow rotations.
+        read(view.model, "qk", length=offset + 1)
+    return {"offset": offset} if view.positions == "rotary" else {}
 
 
 def parts_for(*vias: Any) -> tuple[Part, ...]:
     return ("qk", "embed") if all(via is None for via in vias) else ("qk", "embed", "ov")
 
 
+@analysis
 def qk_circuit(
     model: Any,
     head: HeadLike,
@@ -53,18 +62,23 @@ def qk_circuit(
     """`FactoredMatrix` [destination, source] of how much a head's query matches its key, unscaled.
 
     `query_via` and `key_via` give the term in which that side reads what earlier heads wrote. Under
-    rotary positions the source lies `offset` places back. The matrix's `conventions` records both options.
+    rotary positions the source lies `offset` places back. The matrix's `conventions` records both options,
+    and its `notes` say what it leaves out.
     """
     view = read(model, *parts_for(query_via, key_via))
     layer, index = view.heads.one(head)
-    query_path, key_path = (view.heads.path(via, head) for via in (query_via, key_via))
+    query_path, key_path = (view.heads.chain(via, head) for via in (query_via, key_via))
     X, conventions = Embedding(view, embedding), offset_convention(view, offset)
     attention = view.attention(layer)
-    queries = X.times(through(view, query_path[:-1], attention.turn(attention.Q.W[index], offset)), query_path[0].layer)
+    queries = X.times(
+        through(view, query_path[:-1], attention.at_offset(attention.Q.W[index], offset)), query_path[0].layer
+    )
     keys = X.times(through(view, key_path[:-1], attention.K.W[index]), key_path[0].layer)
-    return factored(queries, keys.T, embedding=X.label(query_path[0].layer, key_path[0].layer), **conventions)
+    notes = X.notes + left_out(view, *OF_QK, *(OF_OV if len(query_path + key_path) > 2 else ()))
+    return factored(queries, keys.T, notes, embedding=X.label(query_path[0].layer, key_path[0].layer), **conventions)
 
 
+@analysis
 def ov_circuit(model: Any, head: HeadLike, *, via: HeadsLike | None = None, embedding: str = "auto") -> Any:
     """`FactoredMatrix` [source, out] of what attending to a source adds to each logit.
 
@@ -72,11 +86,13 @@ def ov_circuit(model: Any, head: HeadLike, *, via: HeadsLike | None = None, embe
     """
     view = read(model, "ov", "embed", "unembed")
     layer, index = view.heads.one(head)
-    path, X, attention = view.heads.path(via, head), Embedding(view, embedding), view.attention(layer)
+    path, X, attention = view.heads.chain(via, head), Embedding(view, embedding), view.attention(layer)
     values = X.times(through(view, path[:-1], attention.V.W[index]), path[0].layer)
-    return factored(values, view.unembedding.table(attention.W_O[index]), embedding=X.label(path[0].layer))
+    notes = X.notes + left_out(view, *OF_OV, *OF_LOGITS)
+    return factored(values, view.unembedding.table(attention.W_O[index]), notes, embedding=X.label(path[0].layer))
 
 
+@analysis
 def virtual_weights(
     model: Any, writer: HeadLike, reader: HeadLike, kind: str | None = None, *, embedding: str = "auto"
 ) -> Any:
@@ -89,7 +105,7 @@ def virtual_weights(
     check_choice("kind", kind, (None, "U") if to_tokens else ("Q", "K", "V"))
     reads: Part = "unembed" if to_tokens else "ov" if kind == "V" else "qk"
     view = read(model, "embed" if from_tokens else "ov", reads)
-    path = view.heads.path(
+    path = view.heads.chain(
         *([view.heads.one(h)] for h, skip in ((writer, from_tokens), (reader, to_tokens)) if not skip)
     )
     X = Embedding(view, embedding)
@@ -97,12 +113,14 @@ def virtual_weights(
     if to_tokens:
         right = view.unembedding.directions(slice(None)).sub_(view.unembedding.mean_direction).T
     else:
-        right = view.attention(layer).reader(str(kind)).W[path[-1].head].clone()
+        right = view.attention(layer).projection(str(kind)).W[path[-1].head].clone()
+    omitted = OF_LOGITS if to_tokens else () if kind == "V" else OF_QK
     if from_tokens:
-        return factored(X.matrix(layer), right, embedding=X.label(layer))
-    return factored(view.attention(path[0].layer).W_O[path[0].head].clone(), right)
+        return factored(X.matrix(layer), right, X.notes + left_out(view, *omitted), embedding=X.label(layer))
+    return factored(view.attention(path[0].layer).W_O[path[0].head].clone(), right, left_out(view, *OF_OV, *omitted))
 
 
+@plain_arithmetic()
 def top_entries(circuit: Any, k: int) -> tuple[Float[Tensor, "... rows k"], Int[Tensor, "... rows k"]]:
     """`circuit.AB.topk(k)` without forming the product: the same up to rounding and the order of ties."""
     if not (hasattr(circuit, "A") and hasattr(circuit, "B")):

@@ -13,15 +13,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_circuits.core.attention import Attention, future
 from tl_circuits.core.devices import check_fits, gaussian, generator
 from tl_circuits.core.errors import check_choice
-from tl_circuits.core.folded import Attention, future
 from tl_circuits.core.lowrank import Thin, pair_norms, reduce_outer, unit
 from tl_circuits.core.progress import progress
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
 from tl_circuits.results.scores import Composition, head_axis
 from tl_circuits.weights.circuits import offset_convention
+from tl_circuits.weights.omissions import OF_OV, OF_QK, left_out
 
 _HELD_BYTES = 2**28
 
@@ -37,7 +39,7 @@ def writer(attention: Attention) -> Thin:
 def reader(attention: Attention, kind: str, offset: int = 0) -> Thin:
     if kind == "V":
         return _thin(attention.V.W, attention.W_O.mT)
-    W_Q, W_K = attention.turn(attention.Q.W, offset), attention.K.W
+    W_Q, W_K = attention.at_offset(attention.Q.W, offset), attention.K.W
     return _thin(W_Q, W_K) if kind == "Q" else _thin(W_K, W_Q)
 
 
@@ -72,6 +74,7 @@ def random_score(view: View, seed: int) -> float:
     return float(pair_norms(_thin(*factors[:2]), _thin(*factors[2:])).mean())
 
 
+@analysis
 def composition(model: Any, kind: str, *, baseline: bool = True, offset: int = 0, seed: int = 0) -> Composition:
     """Q-, K- or V-composition [source layer, source head, target layer, target head].
 
@@ -91,10 +94,14 @@ def composition(model: Any, kind: str, *, baseline: bool = True, offset: int = 0
         cells.copy_(norms.view(cells.shape))
     raw.masked_fill_(~future(n_layers, view.device)[:, None, :, None], torch.nan)
     chance = random_score(view, seed) if baseline else 0.0
+    mlps = (
+        "This model has MLPs. These scores leave out what one head passes to another through them.",
+    ) * view.has_mlps
     return Composition(
         title=f"{kind}-composition" + " over the random baseline" * baseline,
         tensor=raw - chance,
         baseline=chance,
+        notes=mlps + left_out(view, *OF_OV, *(() if kind == "V" else OF_QK)),
         conventions={"kind": kind, "baseline": baseline, **({"seed": seed} if baseline else {}), **conventions},
         _axes=(head_axis(view.heads, "source"), head_axis(view.heads, "target")),
         _extras={"raw": raw},

@@ -16,11 +16,13 @@ from tl_circuits.core.devices import CPU, gaussian, generator, vocabulary_tiles
 from tl_circuits.core.errors import check_count
 from tl_circuits.core.heads import HeadsLike, by_layer
 from tl_circuits.core.progress import progress
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.frequencies import trained_tokens
 from tl_circuits.host.support import read
 from tl_circuits.results.tables import CopyingScores
 from tl_circuits.weights.eigenvalues import once_per_kind, round_trip
+from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, left_out
 
 COPYING_POSITIVITY = 0.7  # Above this, summaries count a head as copying.
 
@@ -46,6 +48,7 @@ def own_entry_measures(
     return torch.cat(hits).to(values.dtype).mean(0)
 
 
+@analysis
 def copying_scores(
     model: Any,
     heads: HeadsLike | None = None,
@@ -108,7 +111,7 @@ def copying_scores(
         tensor=scores,
         random=pd.DataFrame({"mean": chance.mean(0).tolist(), "std": chance.std(0).tolist()}, index=_MEASURES),
         conventions={"embedding": X.label(*layers), "k": k, "seed": seed},
-        notes=X.notes + (sampled,) * (len(own) < len(trained)),
+        notes=X.notes + left_out(view, *OF_OV, *OF_LOGITS) + (sampled,) * (len(own) < len(trained)),
         _frame=frame,
         _value="positivity",
         _unit="positivity",

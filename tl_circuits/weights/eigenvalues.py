@@ -17,11 +17,13 @@ from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.core.heads import HeadLike, HeadsLike
 from tl_circuits.core.progress import progress
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.support import read
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.results.tables import Table, columns_of
 from tl_circuits.weights.circuits import offset_convention, parts_for, through
+from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, OF_QK, left_out
 
 Square = Float[Tensor, "d_model d_model"]
 
@@ -60,6 +62,7 @@ def once_per_kind(X: Embedding, compute: Callable[..., Square]) -> Callable[...,
     return shared
 
 
+@analysis
 def ov_eigenvalues(model: Any, *, basis: str = "tokens", embedding: str = "auto") -> Spectrum:
     """Each head's OV eigenvalues. Positive ones mean that attending to a token raises that same token.
 
@@ -78,10 +81,11 @@ def ov_eigenvalues(model: Any, *, basis: str = "tokens", embedding: str = "auto"
         title="OV eigenvalues",
         tensor=lowrank.eigenvalues(torch.stack(small)),
         conventions={"basis": basis} | ({"embedding": X.label(*layers)} if basis == "tokens" else {}),
-        notes=X.notes if basis == "tokens" else (),
+        notes=X.notes + left_out(view, *OF_OV, *OF_LOGITS) if basis == "tokens" else left_out(view, *OF_OV),
     )
 
 
+@analysis
 def qk_eigenvalues(
     model: Any,
     *,
@@ -97,7 +101,7 @@ def qk_eigenvalues(
     """
     view = read(model, *parts_for(key_via, query_via))
     view.heads.need_layers(1, "qk_eigenvalues")
-    key_path, query_path = view.heads.path(key_via), view.heads.path(query_via)
+    key_path, query_path = view.heads.chain(key_via), view.heads.chain(query_via)
     first = max((head.layer + 1 for head in key_path + query_path), default=0)
     if first == view.heads.n_layers:
         raise CircuitsError(f"No head can read {max(key_path + query_path)}, which is in the last layer.")
@@ -106,7 +110,7 @@ def qk_eigenvalues(
     for layer in progress(range(first, view.heads.n_layers), "QK eigenvalues"):
         attention = view.attention(layer)
         origins = [path[0].layer if path else layer for path in (key_path, query_path)]
-        queries = through(view, query_path, attention.turn(attention.Q.W, offset))
+        queries = through(view, query_path, attention.at_offset(attention.Q.W, offset))
         small.append(through(view, key_path, attention.K.W).mT @ grams(*origins) @ queries)
         seen_by.update(origins)
     values = lowrank.eigenvalues(torch.stack(small))
@@ -115,10 +119,11 @@ def qk_eigenvalues(
         title="QK eigenvalues",
         tensor=torch.cat([values.new_full((first, *values.shape[1:]), complex("nan+nanj")), values]),
         conventions={"embedding": X.label(*seen_by), **vias, **conventions},
-        notes=X.notes,
+        notes=X.notes + left_out(view, *OF_QK, *(OF_OV if vias else ())),
     )
 
 
+@analysis
 def ov_eigenvectors(model: Any, head: HeadLike, *, k: int = 5, embedding: str = "auto") -> Table:
     """A head's OV eigenvectors, read as their `k` heaviest tokens.
 
@@ -152,7 +157,7 @@ def ov_eigenvectors(model: Any, head: HeadLike, *, k: int = 5, embedding: str = 
         title=f"OV eigenvectors of {chosen}",
         tensor=columns_of(frame, "weight", outs).view(ids.shape),
         conventions={"embedding": X.label(layer)},
-        notes=X.notes,
+        notes=X.notes + left_out(view, *OF_OV, *OF_LOGITS),
         _frame=frame,
         _value="weight",
         _unit="weight",

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import check_count
-from tl_circuits.core.folded import causal_softmax
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.frequencies import frequencies
 from tl_circuits.host.support import read
@@ -22,7 +22,7 @@ _TOKENS, _FEWEST_ROWS = 2048, 16
 
 
 def by_offset(
-    patterns: Float[Tensor, "sample head destination source"],
+    patterns: Float[Tensor, "sample head destination source"], window: int | None = None
 ) -> tuple[Float[Tensor, "head offset"], Float[Tensor, " head"]]:
     """Mean attention by offset, and the share of the departure from even attention that it explains.
 
@@ -33,7 +33,8 @@ def by_offset(
     sources = destinations - torch.arange(length, device=patterns.device)
     exists = sources >= 0
     attention = patterns[..., destinations, sources.clamp(min=0)] * exists
-    departure = attention - exists.to(patterns.dtype) / (destinations + 1)
+    seen = exists & (destinations - sources < (window or length))
+    departure = attention - seen.to(patterns.dtype) / seen.sum(1, keepdim=True)
     counts = exists.sum(0) * len(patterns)
     explained = (departure.sum((0, 2)).square() / counts).sum(-1)
     total = departure.square().sum((0, 2, 3))
@@ -41,14 +42,17 @@ def by_offset(
     return attention.mean((0, 2))[:, : length // 2 + 1], share
 
 
+@analysis
 def position_preferences(model: Any, *, length: int | None = None, seed: int = 0) -> PositionPreferences:
     """Each head's attention by relative offset, from its weights, and how positional the head is.
 
     Offsets reach half of `length`, which is by default 64 or the context.
     """
-    view = read(model, "qk", "embed")
+    length = 64 if length is None else length
+    check_count("length", length, minimum=2)
+    view = read(model, "qk", "embed", length=length)
     view.heads.need_layers(1, "position_preferences")
-    length = min(view.n_ctx, 64 if length is None else length)
+    length = min(view.n_ctx, length)
     check_count("length", length, minimum=2)
     known, X = frequencies(view), Embedding(view)
     rows = max(_FEWEST_ROWS, _TOKENS // length)
@@ -58,8 +62,9 @@ def position_preferences(model: Any, *, length: int | None = None, seed: int = 0
     inputs = {kind: X.seen(stream, layer) for kind, layer in seen.items()}
     per_layer = []
     for layer in range(view.heads.n_layers):
-        x = inputs[X.kind(layer)]
-        per_layer.append(by_offset(causal_softmax(view.attention(layer).scores(x, x))))
+        heads = view.attention(layer)
+        normed = heads.norm.affine(inputs[X.kind(layer)])
+        per_layer.append(by_offset(heads.pattern_of(normed, normed), heads.window))
     attention, positional = (torch.stack(parts) for parts in zip(*per_layer, strict=True))
     return PositionPreferences(
         title="Attention by offset, from weights",

@@ -15,21 +15,23 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_circuits.core.attention import Attention
 from tl_circuits.core.corpus import Corpus, Split, as_corpus, whole
 from tl_circuits.core.devices import CPU, check_fits
 from tl_circuits.core.errors import check_count
-from tl_circuits.core.folded import Attention
 from tl_circuits.core.heads import Head, HeadsLike, by_layer
 from tl_circuits.core.ngrams import TripleCounts, count_triples
 from tl_circuits.core.progress import progress
 from tl_circuits.core.search import Product, best_rows
 from tl_circuits.core.vocabulary import TokensLike, Vocabulary
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.frequencies import frequencies
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.view import View
 from tl_circuits.results.tables import SkipTrigrams
 from tl_circuits.weights.circuits import offset_convention
+from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, left_out
 
 ROLES = ("source", "destination", "out")
 TRIPLE_LABEL = "{head}: {source} … {destination} → {out}"
@@ -74,8 +76,11 @@ def _products(
 ) -> tuple[Product, Product]:
     """The head's QK and OV tables, a row for each source. The last row of `X` is the start token's."""
     sources, destinations, outs = (role.places for role in roles)
-    queries, keys, values = (X @ torch.cat([attention.reader(kind).W[head] for kind in "QKV"], 1)).chunk(3, 1)
-    queries = attention.turn(queries[destinations] + attention.Q.b[head], offset) / attention.divisor
+    queries, keys, values = (X @ torch.cat([attention.projection(kind).W[head] for kind in "QKV"], 1)).chunk(3, 1)
+    queries = queries + attention.Q.b[head]
+    if attention.Q.head_norm.rescales:  # A token alone has its own scale, so a table can have QK norm whole.
+        queries, keys = attention.Q.vectors(X, head), attention.K.vectors(X, head)
+    queries = attention.at_offset(queries[destinations], offset) / attention.divisor
     written = view.unembedding.table(attention.W_O[head]).T[ids[outs]]
     return Product(keys[sources] - keys[-1], queries), Product(values[sources], written)
 
@@ -158,11 +163,12 @@ def search(
     labels = [str(head) for head in heads for _ in range(len(found[head][0]))]
     frame = _frame(view.vocabulary, labels, in_play[places].cpu().numpy(), values.cpu().numpy())
     limited = len(common) < int((known.p > 0).sum())
+    omitted = left_out(view, "score cap", "window", "ALiBi", *OF_OV, *OF_LOGITS)
     return SkipTrigrams(
         title="Skip-trigrams: [source] ... [destination] -> [out]",
         tensor=values,
         conventions={"embedding": X.label(*layers), "frequencies": known.origin, **conventions},
-        notes=X.notes + (f"Only the {len(common):,} commonest tokens were searched.",) * limited,
+        notes=X.notes + omitted + (f"Only the {len(common):,} commonest tokens were searched.",) * limited,
         _frame=frame,
         _value="effect",
         _unit="effect (logits)",
@@ -171,6 +177,7 @@ def search(
     )
 
 
+@analysis
 def skip_trigrams(
     model: Any,
     head: HeadsLike | None = None,

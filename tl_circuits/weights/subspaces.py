@@ -14,9 +14,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_circuits.core.attention import Attention
 from tl_circuits.core.devices import CPU
-from tl_circuits.core.folded import Attention
 from tl_circuits.core.lowrank import Thin, pair_norms, pair_products, reduce_outer, unit
+from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.view import View
@@ -25,6 +26,7 @@ from tl_circuits.results.scores import Scores, head_axis
 from tl_circuits.results.tables import columns_of
 from tl_circuits.weights.composition import layer_groups, reader, writer
 from tl_circuits.weights.eigenvalues import Square, gram
+from tl_circuits.weights.omissions import OF_OV, left_out
 
 _ROLES = ("Q", "K", "V", "write")
 _COLUMNS = [f"{role.lower()}_{measure}" for measure in ("dimensions", "embedding", "unembedding") for role in _ROLES]
@@ -74,6 +76,7 @@ def _deletion(view: View, of_embedding: list[Tensor]) -> Scores:
     )
 
 
+@analysis
 def residual_subspaces(model: Any) -> ResidualSubspaces:
     """How the embedding, the unembedding and each head share the residual stream.
 
@@ -101,7 +104,7 @@ def residual_subspaces(model: Any) -> ResidualSubspaces:
         overlap=float((unit(embeddings[0]) * unit(embeddings[1])).sum()),
         deletion=_deletion(view, of_embedding),
         conventions={"embedding": "plain"},
-        notes=X.notes,
+        notes=X.notes + left_out(view, "QK norm", *OF_OV),
         _frame=frame,
         _value="write_dimensions",
         _unit="dimensions",

@@ -13,19 +13,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from tl_circuits.activations.frozen import Frozen, frozen_pieces
 from tl_circuits.core.errors import check_choice
-from tl_circuits.core.folded import Stream, causal_softmax
+from tl_circuits.core.norms import Stream
 from tl_circuits.core.statistics import TokenMean
-from tl_circuits.host.inputs import Input, Run
+from tl_circuits.host.borrowing import analysis
+from tl_circuits.host.inputs import Input
+from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read_linear
+from tl_circuits.paths.frozen import Frozen, frozen_pieces
 from tl_circuits.results.findings import TermImportance
 from tl_circuits.results.tables import Table
 
 
 def _headless(frozen: Frozen) -> list[Stream]:
     """The stream before each layer, and at the end, when no head writes."""
-    return list(accumulate((layer.constant for layer in frozen.layers), initial=frozen.embedded))
+    return list(accumulate(frozen.constants, initial=frozen.embedded))
 
 
 def _passes(frozen: Frozen) -> Iterator[Stream]:
@@ -49,6 +51,7 @@ def _first_order_parts(frozen: Frozen, split: str) -> Iterator[Stream]:
             yield from (z[:, head] @ W_O for head, W_O in enumerate(attention.W_O))
 
 
+@analysis
 def term_importance(model: Any, input: Input, *, split: str | None = None, cache: Any = None) -> TermImportance:
     """The `loss` with paths up to each order, and each order's `reduction` of it, in nats.
 
@@ -60,8 +63,8 @@ def term_importance(model: Any, input: Input, *, split: str | None = None, cache
     view = read_linear(model, "term_importance")
     if split:
         view.heads.need_layers(1, "Splitting order 1")
-    orders, parts = TokenMean(), TokenMean()
-    for _, frozen in frozen_pieces(Run.of(view, input, cache, min_length=2), "Term importance"):
+    run, orders, parts = Run.of(view, input, cache, min_length=2), TokenMean(), TokenMean()
+    for _, frozen in frozen_pieces(run, "Term importance"):
         streams = list(_passes(frozen))
         losses = torch.stack([frozen.losses(stream) for stream in streams])
         before = torch.cat([torch.full_like(losses[:1], math.log(view.unembedding.raw.shape[1])), losses[:-1]])
@@ -81,6 +84,7 @@ def term_importance(model: Any, input: Input, *, split: str | None = None, cache
     return TermImportance(
         title="Term importance",
         tensor=view.take(reduction),
+        notes=run.notes,
         split=_split_table(split, [str(x) if split == "head" else x for x in labels], parts, view.take)
         if split
         else None,
@@ -111,13 +115,16 @@ def _split_table(split: str, labels: list[Any], parts: TokenMean, take: Any) -> 
 def _without(frozen: Frozen, kind: str) -> Stream:
     """The final stream when every query, key or value reads only the embedding and the biases."""
     stream = frozen.embedded
-    for attention, scale, headless in zip(frozen.layers, frozen.scales, _headless(frozen), strict=False):
-        q, k, v = ((headless if side == kind else stream) / scale for side in "QKV")
-        z = causal_softmax(attention.scores(q, k)) @ attention.V.linear(v)
-        stream = stream + attention.write(z) + attention.constant
+    for layer, (attention, headless) in enumerate(zip(frozen.layers, _headless(frozen), strict=False)):
+        q, k, v = (
+            attention.norm.affine((headless if side == kind else stream) / frozen.scales[layer]) for side in "QKV"
+        )
+        z = attention.pattern_of(q, k) @ attention.project("V", v)
+        stream = stream + attention.output_norm.affine(attention.summed(z) / frozen.output_scales[layer])
     return stream
 
 
+@analysis
 def composition_importance(model: Any, input: Input, *, cache: Any = None) -> Table:
     """The `loss`, and its `increase` in nats, when all Q-, all K- or all V-composition is cut.
 
@@ -125,8 +132,10 @@ def composition_importance(model: Any, input: Input, *, cache: Any = None) -> Ta
     """
     view = read_linear(model, "composition_importance")
     view.heads.need_layers(2, "composition_importance")
-    means = TokenMean()
-    for _, frozen in frozen_pieces(Run.of(view, input, cache, min_length=2), "Composition importance"):
+    run, means = Run.of(view, input, cache, min_length=2), TokenMean()
+    for _, frozen in frozen_pieces(run, "Composition importance"):
+        # The patterns are made afresh here, so an edit to the real ones would count as an effect of the cut.
+        frozen.gaps += [frozen.pattern_gap(layer, run.rounding) for layer in range(view.heads.n_layers)]
         losses: Tensor = torch.stack([frozen.losses(_without(frozen, kind)) for kind in "QKV"])
         means.add(torch.stack([losses, losses - frozen.losses(frozen.final)]), frozen.batch.predicts)
     (loss, increase), (_, error) = means.result()
@@ -134,6 +143,7 @@ def composition_importance(model: Any, input: Input, *, cache: Any = None) -> Ta
     return Table(
         title="Loss without each kind of composition",
         tensor=view.take(increase),
+        notes=run.notes,
         _frame=pd.DataFrame({"kind": list("QKV")} | {name: value.numpy() for name, value in columns.items()}),
         _value="increase",
         _unit="rise in loss (nats)",

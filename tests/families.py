@@ -1,0 +1,145 @@
+"""Tiny random Hugging Face models of each family, and the TransformerLens models made from them.
+
+The plain Hugging Face model is the oracle. Its windows are shorter than the tests' inputs, its dimensions differ,
+and its gains and biases are random.
+"""
+
+import atexit
+import copy
+import functools
+import io
+import shutil
+import tempfile
+import warnings
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import torch
+import transformers
+
+import tl_circuits as tlc
+
+WINDOW = 5
+SHAPE = {
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 3,
+    "vocab_size": 263,
+    "max_position_embeddings": 48,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+}
+MLP = {"intermediate_size": 22}
+GROUPED = MLP | {"num_key_value_heads": 2}
+OWN_HEAD_SIZE = GROUPED | {"head_dim": 6}
+MIXED_LAYERS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+GEMMA = OWN_HEAD_SIZE | MIXED_LAYERS | {"query_pre_attn_scalar": 11}
+LLAMA_3_RATES = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+
+FAMILIES = {
+    "GPT-2": ("gpt2", {"n_inner": 22}),
+    "GPT-Neo": (
+        "gpt_neo",
+        MLP | {"num_layers": 3, "window_size": WINDOW, "attention_types": [[["global", "local", "local"], 1]]},
+    ),
+    "GPT-J": ("gptj", {"n_inner": 22, "rotary_dim": 4}),
+    "OPT": ("opt", {"ffn_dim": 22, "word_embed_proj_dim": 32}),
+    "Pythia": ("gpt_neox", MLP | {"rotary_pct": 0.5}),
+    "Llama 2": ("llama", MLP),
+    "Llama 3.0": ("llama", GROUPED | {"rope_theta": 500.0}),
+    "Llama 3.1": ("llama", OWN_HEAD_SIZE | {"rope_parameters": LLAMA_3_RATES}),
+    "Mistral": ("mistral", OWN_HEAD_SIZE | {"sliding_window": None}),
+    "Mistral, with its window": ("mistral", OWN_HEAD_SIZE | {"sliding_window": WINDOW}),
+    "Qwen2.5": ("qwen2", GROUPED),
+    "Qwen3": ("qwen3", OWN_HEAD_SIZE),
+    "Gemma 1": ("gemma", OWN_HEAD_SIZE | {"num_key_value_heads": 1}),
+    "Gemma 2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "Gemma 3": ("gemma3_text", GEMMA),
+    "Phi-2": ("phi", MLP | {"partial_rotary_factor": 0.5}),
+    "Phi-3": ("phi3", MLP | {"sliding_window": WINDOW}),
+    "Phi-3, with grouped queries": ("phi3", GROUPED | {"sliding_window": WINDOW}),
+}
+
+EXPERTS = {"num_experts_per_tok": 2}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 12}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "short_factor": [1, 1.1, 1.2, 1.3],
+    "long_factor": [2, 3, 4, 5],
+}
+OTHERS = {
+    "BLOOM": ("bloom", {}),
+    "Cohere": ("cohere", GROUPED),
+    "Falcon": ("falcon", {}),
+    "GPT-BigCode": ("gpt_bigcode", {"n_inner": 22}),
+    "GPT-NeoX, in series": ("gpt_neox", MLP | {"use_parallel_residual": False}),
+    "GPT-OSS": ("gpt_oss", OWN_HEAD_SIZE | MIXED_LAYERS | EXPERTS | {"num_local_experts": 3}),
+    "Granite": (
+        "granite",
+        GROUPED
+        | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 2.0},
+    ),
+    "Llama, with YaRN": ("llama", GROUPED | {"rope_parameters": YARN}),
+    "Mamba": ("mamba", {}),
+    "Mixtral": ("mixtral", GROUPED | EXPERTS | {"num_local_experts": 3}),
+    "OLMo": ("olmo", GROUPED),
+    "OLMo 2": ("olmo2", GROUPED),
+    "OPT-350m": ("opt", {"ffn_dim": 22, "word_embed_proj_dim": 16, "do_layer_norm_before": False}),
+    "Phi-3, with LongRoPE": ("phi3", MLP | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 24}),
+    "SmolLM3": ("smollm3", GROUPED | {"no_rope_layers": [1, 0, 1]}),
+    "StableLM": ("stablelm", GROUPED),
+    "StarCoder2": ("starcoder2", GROUPED | {"sliding_window": WINDOW}),
+}
+
+_FOLDER = Path(tempfile.mkdtemp())
+atexit.register(shutil.rmtree, _FOLDER, ignore_errors=True)
+
+
+@functools.cache
+def tokenizer():
+    return tlc.read_corpus(["text"], vocab_size=257).tokenizer
+
+
+@functools.cache
+def plain(family):
+    """The Hugging Face model. Tests share it, so they must not change it."""
+    kind, options = (FAMILIES | OTHERS)[family]
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SHAPE | options))
+    with torch.random.fork_rng():
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    random = torch.Generator().manual_seed(0)
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        usual = parameter.mean().item() if is_gain else 0.0
+        parameter.copy_(usual + 0.25 * torch.randn(parameter.shape, generator=random))
+    return model
+
+
+@functools.cache
+def folder(family):
+    path = _FOLDER / str(list(FAMILIES | OTHERS).index(family))
+    plain(family).save_pretrained(path)
+    tokenizer().save_pretrained(path)
+    return path
+
+
+def bridge(family, dtype=torch.float32, *, compatible=False):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    with warnings.catch_warnings(), torch.random.fork_rng(), redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        model = TransformerBridge.boot_transformers(
+            str(folder(family)), tokenizer=copy.deepcopy(tokenizer()), device="cpu", dtype=dtype
+        )
+        if compatible:
+            model.enable_compatibility_mode(disable_warnings=True)
+    return model

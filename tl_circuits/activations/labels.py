@@ -1,0 +1,11 @@
+"""The tokens of an input, for results to name its positions by."""
+
+from typing import Any
+
+from tl_circuits.host.runs import Run
+
+
+def token_labels(run: Run) -> dict[str, Any]:
+    tokens, length = run.batch.tokens.cpu(), run.batch.length
+    texts = run.view.vocabulary.texts(tokens.flatten().tolist())
+    return {"_tokens": [texts[at : at + length] for at in range(0, len(texts), length)], "_ids": tokens.clone()}

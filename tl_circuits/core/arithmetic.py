@@ -1,0 +1,140 @@
+"""Plain float32 arithmetic, whatever the user has switched on for speed. Their settings come back afterwards."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from tl_circuits.core.devices import tiles
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+def despite_interrupts(restore: Callable[[], None]) -> None:
+    """Run a repeatable clean-up to its end, even if Ctrl-C lands in the middle of it."""
+    try:
+        restore()
+    except KeyboardInterrupt:
+        despite_interrupts(restore)
+        raise
+
+
+class _SharedSetting:
+    """A setting of the whole process: the first thread in changes it, and the last one out puts it back."""
+
+    def __init__(self, change: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._change, self._lock, self._undo = change, threading.Lock(), ExitStack()
+        self._users: set[object] = set()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        user = object()
+
+        def leave() -> None:
+            with self._lock:
+                self._users.discard(user)
+                if not self._users:
+                    self._undo.close()
+
+        try:
+            with self._lock:
+                if not self._users:
+                    self._undo.enter_context(self._change())
+                self._users.add(user)
+            yield
+        finally:
+            despite_interrupts(leave)
+
+
+def _put_back(backend: Any, precision: str) -> None:
+    backend.fp32_precision = "none"  # This inherits the general setting, which may be all that the user changed.
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision
+
+
+def _reductions() -> tuple[str, list[Any]]:
+    """PyTorch has two ways to allow TF32 or bfloat16 inside float32 products: one setting, or one for each backend."""
+    backends = [torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)]
+    reduced = [b for b in backends if getattr(b, "fp32_precision", "none") not in ("none", "ieee")]
+    with suppress(RuntimeError):  # The old way can't be read once the new one has been used.
+        return torch.get_float32_matmul_precision(), reduced
+    return "highest", reduced
+
+
+def products_are_reduced() -> bool:
+    return _reductions() != ("highest", [])
+
+
+@contextmanager
+def _full_products() -> Iterator[None]:
+    old_way, reduced = _reductions()
+    with ExitStack() as undo:
+        for backend in reduced:
+            undo.callback(_put_back, backend, backend.fp32_precision)
+        if old_way != "highest":
+            undo.callback(torch.set_float32_matmul_precision, old_way)
+            torch.set_float32_matmul_precision("highest")
+        for backend in reduced:
+            backend.fp32_precision = "ieee"
+        yield
+
+
+def _eager() -> AbstractContextManager[Any]:
+    """Compiled code does not notice hooks that are added after its first call."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+full_products, uncompiled = _SharedSetting(_full_products), _SharedSetting(_eager)
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
+        for device_type in ("cpu", "cuda", "mps", "xpu"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+@contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """No autocast, TF32, compiled code, inference mode or gradients."""
+    with without_autocast(), full_products(), uncompiled(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype in HALF:
+        return value.float()
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
+
+
+def _linear_in_tiles(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A whole unembedding in float32 might not fit."""
+    parts = tiles(len(weight), weight.shape[1], weight.device)
+    product = torch.cat([_widened(x) @ weight[part].float().T for part in parts], dim=-1)
+    return product if bias is None else product + bias
+
+
+class InFloat32(TorchFunctionMode):
+    """Inside this, a half-precision model computes in float32. Each weight is widened as it is used, on a copy."""
+
+    _QUESTIONS = frozenset({"__get__", "size", "dim", "numel", "is_floating_point", "element_size", "__len__"})
+    _LOOKUPS = frozenset({"embedding", "__getitem__"})
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in self._QUESTIONS:
+            return function(*args, **kwargs)
+        if name == "linear" and not kwargs and args[1].dtype in HALF:
+            return _linear_in_tiles(*args)
+        if name not in self._LOOKUPS:
+            args, kwargs = tree_map(_widened, (args, kwargs))
+        result = function(*args, **kwargs)
+        return _widened(result) if isinstance(result, Tensor) else result

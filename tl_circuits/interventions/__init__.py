@@ -1,0 +1,1 @@
+"""Private: the patch engine, and the ablations and sweeps that use it."""
