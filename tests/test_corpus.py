@@ -13,7 +13,7 @@ import torch
 
 import tl_circuits as tlc
 from tl_circuits.core.corpus import divide
-from tl_circuits.training import documents
+from tl_circuits.corpora import cells
 
 TEXTS = ['“Café,” she said; it costs €3.\n\tNaïve, "quoted" words.', "Second — and last — document."]
 
@@ -122,7 +122,7 @@ def test_a_missing_file_is_not_taken_for_text(read):
 
 
 def test_a_long_document_is_tokenised_as_a_whole(tmp_path, mini_0l, encode, monkeypatch):
-    monkeypatch.setattr(documents, "_PIECE", 701)
+    monkeypatch.setattr(cells, "PIECE", 701)
     text = "".join(f"def  f{n}():\n\n{' ' * (n % 9)}return 'é' * {n}   \n" for n in range(900)) + "x" * 3000
     (tmp_path / "long.py").write_text(text, encoding="utf-8")
     corpus, ids = tlc.read_corpus(tmp_path / "long.py", tokenizer=mini_0l), encode(text)

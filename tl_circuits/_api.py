@@ -8,6 +8,7 @@ from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import Edge, Mlp, Node, Path
 from tl_circuits.core.heads import Head
+from tl_circuits.corpora.reading import read_corpus
 from tl_circuits.host.build import attn_only, attn_only_config
 from tl_circuits.host.loading import load
 from tl_circuits.host.storage import save
@@ -27,7 +28,6 @@ from tl_circuits.studies.bugs import skip_trigram_bugs
 from tl_circuits.studies.fidelity import table_fidelity
 from tl_circuits.studies.induction import induction_circuit, positivity_plane
 from tl_circuits.studies.reproduce import reproduce
-from tl_circuits.training.reading import read_corpus
 from tl_circuits.training.trainer import train
 from tl_circuits.weights.bigrams import bigrams
 from tl_circuits.weights.circuits import ov_circuit, qk_circuit, top_entries, virtual_weights

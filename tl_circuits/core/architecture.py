@@ -1,7 +1,7 @@
 """An attention-only model described apart from any host: its shape, and its weights by name."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -73,6 +73,16 @@ class Architecture:
         if self.positional_embedding_type != "rotary":
             return None
         return Rotary(self.rotary_dim or self.d_head, self.rotary_base, self.rotary_adjacent_pairs)
+
+    @property
+    def n_weights(self) -> int:
+        """Counted from one layer, so that an absurd depth is quick to refuse."""
+        none, one = (sum(map(math.prod, replace(self, n_layers=depth).shapes().values())) for depth in (0, 1))
+        return none + self.n_layers * (one - none)
+
+    @property
+    def n_bytes(self) -> int:
+        return self.n_weights * int(getattr(torch, self.dtype).itemsize)
 
     def norm_type(self, name: str) -> str | None:
         if self.final_rms and name == "ln_final" and self.normalization_type:

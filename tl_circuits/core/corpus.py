@@ -19,6 +19,7 @@ Ids = NDArray[np.int64]
 
 _CHUNK = 2**19
 _HELD_OUT_SHARE = 0.05
+_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -60,24 +61,57 @@ class Split:
         return torch.from_numpy(np.pad(windows, ((0, 0), (1, 0)), constant_values=start))
 
 
+@dataclass
+class Source:
+    """One file or object that a corpus was read from."""
+
+    name: str
+    column: str | None = None
+    n_documents: int = 0
+    n_empty: int = 0  # Rows or files with no text, which were skipped.
+
+    def __str__(self) -> str:
+        line = f"{_count(self.n_documents, 'document')} from {self.name}"
+        if self.column is not None:
+            line += f", column {self.column!r}"
+        if self.n_empty:
+            line += f"; skipped {self.n_empty:,} empty"
+        return line
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Corpus:
     """Tokenised text, as `read_corpus` returns it.
 
     `tokens` is one flat tensor with the start token between documents. It is backed by a temporary
-    file, not by memory. `notes` says which files were skipped or needed a guess.
+    file, not by memory. `sources` has the `name`, `column`, `n_documents` and `n_empty` of each file that
+    was read, and `notes` says what was skipped or needed a guess. Printing it shows the first few of each.
     """
 
     tokens: Int[Tensor, " n"]
     tokenizer: Any
     notes: tuple[str, ...] = ()
     _starts: Ids = field(default_factory=lambda: np.zeros(1, dtype=np.int64))
+    sources: tuple[Source, ...] = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __repr__(self) -> str:
-        return f"Corpus({len(self):,} tokens in {self.n_documents:,} documents)"
+        lines = [f"Corpus({len(self):,} tokens in {_count(self.n_documents, 'document')})"]
+        lines += map(str, self.sources[:_SHOWN])
+        if rest := self.sources[_SHOWN:]:
+            n_documents = sum(source.n_documents for source in rest)
+            n_empty = sum(source.n_empty for source in rest)
+            lines.append(str(Source(f"{_count(len(rest), 'more file')}, in .sources", None, n_documents, n_empty)))
+        lines += self.notes[:_SHOWN]
+        if len(self.notes) > _SHOWN:
+            lines.append(f"... and {len(self.notes) - _SHOWN:,} more, in .notes")
+        return "\n  ".join(lines)
 
     @property
     def n_documents(self) -> int:
@@ -119,7 +153,9 @@ def fingerprint(corpus: Corpus) -> str:
 
 
 def as_corpus(corpus: Any, vocabulary: Vocabulary) -> Corpus:
-    """A `Corpus`, or a flat tensor of ids, checked against the model that will read it."""
+    """A `Corpus`, or a flat tensor or array of ids, checked against the model that will read it."""
+    if isinstance(corpus, np.ndarray) and corpus.dtype.kind in "iu":
+        corpus = torch.from_numpy(corpus.astype(np.int64))
     if isinstance(corpus, Tensor) and corpus.ndim == 1 and not corpus.is_floating_point():
         corpus = Corpus(corpus.detach().cpu().long(), tokenizer=None)
     if not isinstance(corpus, Corpus):
@@ -133,6 +169,11 @@ def as_corpus(corpus: Any, vocabulary: Vocabulary) -> Corpus:
         raise CircuitsError(
             "The corpus was tokenised with another tokenizer than the model's. "
             "Read it with read_corpus(source, tokenizer=model.tokenizer)."
+        )
+    if theirs is None and corpus.n_documents > 1 and (between := corpus.tokens[corpus._starts[1]]) != vocabulary.start:
+        raise CircuitsError(
+            f"The corpus has id {int(between)} between its documents, and the model's start token is "
+            f"{vocabulary.start}. Read it with read_corpus(source, tokenizer=model), or pass a flat tensor of ids."
         )
     vocabulary.check_range(int(corpus.tokens.min()), int(corpus.tokens.max()))
     return corpus

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from tl_circuits.core.architecture import PRESETS, Architecture, Weights, initial_weights
-from tl_circuits.core.devices import CPU, choose_device
+from tl_circuits.core.devices import CPU, check_fits, choose_device
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.host import library
 from tl_circuits.host.parameters import set_weights
 from tl_circuits.host.tokenizer import own_tokenizer
+
+_BYTES_A_LAYER = 2**16  # Python's own objects, for the modules and hook points.
 
 # A native bridge accepts these and then does nothing.
 _IGNORED_BY_NATIVE = {
@@ -60,7 +62,30 @@ def attn_only(
                 "Leave d_vocab out."
             )
     architecture, extras = _split(n_layers, preset, overrides)
-    return build(architecture, initial_weights(architecture, seed), tokenizer, choose_device(device), extras)
+    place = choose_device(device)
+    check_model_fits(architecture, place, copies=3)
+    return build(architecture, initial_weights(architecture, seed), tokenizer, place, extras)
+
+
+def check_model_fits(architecture: Architecture, device: torch.device, *, copies: int) -> None:
+    """TransformerLens builds a model on the CPU. Beside its weights, it has tables that grow with the context."""
+    n_layers, n_ctx = architecture.n_layers, architecture.n_ctx
+    tables = passing = 0
+    if n_layers and _builds_tables_at_once():
+        tables = n_layers * n_ctx**2  # Each layer's causal mask, a byte an entry.
+        passing = n_ctx**2 * (4 if library.hooked_transformer() else 1)
+    if architecture.rotary and _builds_tables_at_once():
+        tables += max(n_layers, 2) * n_ctx * architecture.rotary.dims * 8
+    what = f"A model of {architecture.n_weights:,} weights with n_ctx={n_ctx:,}"
+    remedy = "Lower n_ctx." if tables > architecture.n_bytes else "Lower n_ctx, d_model, d_vocab or n_layers."
+    check_fits(what, copies * architecture.n_bytes + tables + passing + n_layers * _BYTES_A_LAYER, CPU, remedy)
+    if device.type == "cuda":
+        check_fits(what, architecture.n_bytes + tables, device, remedy)
+
+
+def _builds_tables_at_once() -> bool:
+    """Only version 3's HookedTransformer, which comes with the bridge, makes them for each input."""
+    return not (library.hooked_transformer() and library.bridge())
 
 
 def _split(n_layers: int, preset: str, overrides: dict[str, Any]) -> tuple[Architecture, dict[str, Any]]:
@@ -105,6 +130,7 @@ def build(
     device: torch.device,
     extras: dict[str, Any] | None = None,
 ) -> Any:
+    check_model_fits(architecture, device, copies=1)
     extras = {**(extras or {}), "init_weights": False}
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*HookedTransformer.*deprecated")

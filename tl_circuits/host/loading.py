@@ -1,6 +1,7 @@
 """Models by name."""
 
 import io
+import shlex
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -8,14 +9,15 @@ from typing import Any
 
 import torch
 
+from tl_circuits.core.atomic import PENDING
 from tl_circuits.core.devices import choose_device, choose_dtype
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.host import families, library
-from tl_circuits.host.storage import CONFIG, WEIGHTS, open_saved
+from tl_circuits.host.own_files import CHECKPOINT_FOLDER, CONFIG, JOB, WEIGHTS
+from tl_circuits.host.storage import open_saved
 from tl_circuits.host.tokenizer import BUNDLED
 
 BUNDLED_NAMES = ("mini-0l", "mini-1l", "mini-2l")
-CHECKPOINT_FOLDER = "checkpoint"
 
 
 def load(
@@ -39,8 +41,7 @@ def load(
     if name in BUNDLED_NAMES:
         return _converted(open_saved(BUNDLED / name, chosen), precision)
     if path.is_dir() and not _is_hugging_face_folder(path):
-        if (path / CHECKPOINT_FOLDER).is_dir() and not (path / CONFIG).exists():
-            raise CircuitsError(f"{path} holds an unfinished run. Finish it: tl-circuits train -o {path} --resume")
+        _check_finished(path)
         return _converted(open_saved(path, chosen), precision)
     advice = f"Give one of {', '.join(BUNDLED_NAMES)}, a saved folder, or a name that TransformerLens loads."
     is_local = isinstance(name, Path) or path.is_absolute() or str(name).startswith((".", "~", "mini-"))
@@ -55,6 +56,18 @@ def load(
         if revision is not None:
             advice = f"Check that it has the revision {revision!r}."
         raise CircuitsError(f"TransformerLens cannot load {str(name)!r}: {reason} {advice}") from error
+
+
+def _check_finished(folder: Path) -> None:
+    checkpoint = folder / CHECKPOINT_FOLDER
+    has_model = (folder / CONFIG).exists() or (folder / PENDING / CONFIG).exists()
+    if has_model or not checkpoint.is_dir():
+        return
+    if (checkpoint / JOB).exists():
+        remedy = f"Finish it: tl-circuits train -o {shlex.quote(str(folder))} --resume"
+    else:
+        remedy = "Finish it by calling train as before, with resume=True."
+    raise CircuitsError(f"{folder} holds an unfinished run. {remedy}")
 
 
 def _check_revision(revision: Any, name: str | Path, *, is_local: bool) -> None:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,37 +12,60 @@ import safetensors.torch
 import torch
 
 from tl_circuits.core.architecture import Architecture
-from tl_circuits.core.atomic import staged_folder, write_file
+from tl_circuits.core.atomic import create_folder, finish_replacing, read_current, replace_files
+from tl_circuits.core.devices import CPU, check_fits
 from tl_circuits.core.errors import CircuitsError, is_integer
+from tl_circuits.core.locking import LOCK, holds, locked
+from tl_circuits.host import own_files
 from tl_circuits.host.build import build
+from tl_circuits.host.own_files import CONFIG, COUNTS, FORMAT, SIGNATURE, TOKENIZER, WEIGHTS
 from tl_circuits.host.parameters import architecture_of, weights_of
 from tl_circuits.host.provenance import Provenance, provenance, set_provenance
 from tl_circuits.host.tokenizer import assemble, describe, tokenizer_of
 
-FORMAT = "tl_circuits"
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS, TOKENIZER, COUNTS = ("config.json", "weights.safetensors", "tokenizer.json", "counts.safetensors")
-FILES = (CONFIG, WEIGHTS, TOKENIZER, COUNTS)
 
-
-def check_vacant(folder: Path, overwrite: bool, remedy: str) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise CircuitsError(f"{folder} exists and is a file. Name a folder.")
-    if folder.exists() and any(folder.iterdir()) and not overwrite:
-        raise CircuitsError(f"{folder} already exists and is not empty. {remedy}")
+_WAIT = 3  # Seconds in which another save may finish.
+_READ_ATTEMPTS = 10
 
 
 def save(model: Any, folder: str | Path, *, overwrite: bool = False) -> Path:
     """Write an attention-only model, its tokenizer and its token counts to a folder that any host opens.
 
-    The folder appears whole or not at all. One that is not empty needs `overwrite=True`, which replaces
-    the model's files and keeps any others.
+    A folder that is not empty needs `overwrite=True`, which replaces a model saved there and touches no other
+    file. Whenever the process is killed, the folder holds the whole old model or the whole new one.
     """
+    if not isinstance(folder, str | os.PathLike):
+        raise CircuitsError(f"save takes a model and then a folder's path; got {type(folder).__name__}.")
     folder = Path(folder).expanduser()
+    own_files.check_folder(folder)
+    files = _files_of(model)
+    busy = f"{folder} is in use by a run or by another save. Wait for that to end, or choose another folder."
+    place = folder.resolve()
+    if not place.exists():
+        with locked(place.with_name(f".{place.name}{LOCK}"), busy, _WAIT):
+            if not place.exists():
+                create_folder(place, files)
+                return folder
+    # A run holds its folder's lock when it saves its model there.
+    with nullcontext() if holds(folder / LOCK) else locked(folder / LOCK, busy, _WAIT):
+        if own_files.contents(folder) and not overwrite:
+            raise CircuitsError(
+                f"{folder} already exists and is not empty. Choose another folder, or pass overwrite=True."
+            )
+        finish_replacing(folder)
+        old = own_files.model_files(folder)
+        own_files.check_replaceable((folder / name for name in files), old)
+        replace_files(folder, files, obsolete=[path.name for path in old if path.name not in files])
+    return folder
+
+
+def _files_of(model: Any) -> dict[str, bytes]:
     architecture = architecture_of(model, "save")
-    check_vacant(folder, overwrite, "Choose another folder, or pass overwrite=True.")
+    check_fits("Saving this model", 3 * architecture.n_bytes, CPU, "Free some memory, and save it again.")
     known, tokenizer = provenance(model), tokenizer_of(model)
-    files = {WEIGHTS: safetensors.torch.save({n: w.cpu() for n, w in weights_of(model, architecture).items()})}
+    weights = {name: weight.cpu() for name, weight in weights_of(model, architecture).items()}
+    files = {WEIGHTS: safetensors.torch.save(weights, SIGNATURE)}
     roles: dict[str, str] = {}
     if tokenizer is not None:
         definition, roles = describe(tokenizer)
@@ -56,12 +81,7 @@ def save(model: Any, folder: str | Path, *, overwrite: bool = False) -> Path:
         "sha256": {name: hashlib.sha256(contents).hexdigest() for name, contents in files.items()},
     }
     files[CONFIG] = json.dumps(config, indent=2).encode() + b"\n"
-    with staged_folder(folder) as staged:
-        for name in FILES:
-            (staged / name).unlink(missing_ok=True)
-        for name, contents in files.items():
-            write_file(staged / name, contents)
-    return folder
+    return files
 
 
 def check_version(version: Any, supported: int, what: Path) -> None:
@@ -74,15 +94,33 @@ def check_version(version: Any, supported: int, what: Path) -> None:
         )
 
 
-def open_saved(folder: Path, device: torch.device) -> Any:
-    try:
-        config = json.loads((folder / CONFIG).read_bytes())
+def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The config and the files that it vouches for. If a save replaces them meanwhile, they are read again."""
+    attempts = 0
+    while True:
+        text = read_current(folder, CONFIG)
+        config = json.loads(text)
         check_version(config["format_version"], FORMAT_VERSION, folder)
         names = [WEIGHTS, *(name for name in (TOKENIZER, COUNTS) if name in config["sha256"])]
-        files = {name: (folder / name).read_bytes() for name in names}
-        for name, contents in files.items():
-            if hashlib.sha256(contents).hexdigest() != config["sha256"][name]:
-                raise ValueError(f"{name} does not match its checksum")
+        try:
+            files = {name: read_current(folder, name) for name in names}
+            for name, contents in files.items():
+                if hashlib.sha256(contents).hexdigest() != config["sha256"][name]:
+                    raise ValueError(f"{name} does not match its checksum")
+            return config, files
+        except (FileNotFoundError, ValueError):
+            attempts += 1
+            was_replaced = read_current(folder, CONFIG) != text
+            if attempts >= (_READ_ATTEMPTS if was_replaced else 2):
+                raise
+
+
+def open_saved(folder: Path, device: torch.device) -> Any:
+    if (folder / WEIGHTS).is_file():
+        size = (folder / WEIGHTS).stat().st_size
+        check_fits(f"Reading the model in {folder}", 2 * size, CPU, "Open it on a machine with more memory.")
+    try:
+        config, files = _read_files(folder)
         weights = safetensors.torch.load(files[WEIGHTS])
         try:
             architecture = Architecture(**config["architecture"])

@@ -13,6 +13,7 @@ import pandas as pd
 from tl_circuits.core.atomic import write_file
 from tl_circuits.core.heads import parse_head
 from tl_circuits.core.text import printable
+from tl_circuits.corpora.reading import read_corpus
 from tl_circuits.host.inputs import Input
 from tl_circuits.host.view import View
 from tl_circuits.pictures.attention import circuitsvis_library
@@ -24,7 +25,6 @@ from tl_circuits.results.attention import AttentionView
 from tl_circuits.results.base import Result, table_html
 from tl_circuits.results.expansion import Expansion
 from tl_circuits.studies.survey import Survey, survey
-from tl_circuits.training.reading import read_corpus
 
 _TABLE_ROWS = 50
 _EDGES = 20

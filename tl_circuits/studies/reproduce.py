@@ -1,7 +1,7 @@
 """The paper's findings, each measured afresh against a stated bar."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -138,6 +138,11 @@ def reproduce(models: Sequence[Any], corpus: Corpus | Tensor) -> Reproduction:
     `corpus` should be like the text that they were trained on. `df` has each `claim`, the `paper`'s figure,
     `ours`, the `bar` that it must clear, and whether it `holds`.
     """
+    if isinstance(models, str) or not isinstance(models, Iterable):
+        raise CircuitsError(
+            f"reproduce needs a list of three models, with 0, 1 and 2 layers; got one {type(models).__name__}. "
+            "For a single model, use report(model)."
+        )
     views = sorted((read_linear(model, "reproduce") for model in models), key=lambda view: view.heads.n_layers)
     if (depths := [view.heads.n_layers for view in views]) != [0, 1, 2]:
         raise CircuitsError(f"reproduce needs three models, with 0, 1 and 2 layers; these have {depths}.")

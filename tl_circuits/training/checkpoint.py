@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tl_circuits.core.atomic import write_file
+from tl_circuits.core.atomic import leftovers, write_file
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.host.loading import CHECKPOINT_FOLDER
+from tl_circuits.host.own_files import CHECKPOINT_FOLDER, STATE
 from tl_circuits.host.storage import check_version
 
 FORMAT_VERSION = 1
@@ -36,14 +36,14 @@ class Checkpoint:
 
     @staticmethod
     def path(folder: Path) -> Path:
-        return folder / CHECKPOINT_FOLDER / "state.safetensors"
+        return folder / CHECKPOINT_FOLDER / STATE
 
     def write(self, folder: Path) -> None:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
         record = json.dumps({name: value for name, value in vars(self).items() if name != "tensors"})
         metadata = {"format_version": str(FORMAT_VERSION), "record": record, "sha256": _digest(tensors, record)}
         path = self.path(folder)
-        for leftover in path.parent.glob(f".{path.name}.partial-*"):
+        for leftover in leftovers(path):
             leftover.unlink()
         try:
             write_file(path, safetensors.torch.save(tensors, metadata))
@@ -66,7 +66,7 @@ class Checkpoint:
         except CircuitsError:
             raise
         except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-            raise CircuitsError(f"{path} is damaged ({error}). Restore it, or start again without resuming.") from error
+            raise CircuitsError(f"{path} is damaged ({error}). Restore it, or delete it to start again.") from error
         for name, value in checkpoint.run.items():
             if run.get(name) != value:
                 detail = "another corpus" if name == "corpus" else f"{name}={value!r}, not {run.get(name)!r}"

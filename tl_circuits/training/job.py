@@ -2,83 +2,132 @@
 
 import json
 import os
-import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tl_circuits.core.atomic import write_file
+from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.devices import choose_device
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.corpora.reading import read_corpus
+from tl_circuits.corpora.released import released_files
 from tl_circuits.host.build import attn_only, attn_only_config
-from tl_circuits.host.loading import CHECKPOINT_FOLDER
-from tl_circuits.host.storage import check_vacant, check_version
+from tl_circuits.host.own_files import JOB, STATE
+from tl_circuits.host.storage import check_version
 from tl_circuits.host.tokenizer import assemble, describe
 from tl_circuits.results.findings import History
-from tl_circuits.training.checkpoint import FORMAT_VERSION
+from tl_circuits.training.folder import RunFolder
 from tl_circuits.training.processes import joined, own_device
-from tl_circuits.training.reading import read_corpus
-from tl_circuits.training.trainer import OCCUPIED, claim, train
+from tl_circuits.training.trainer import train
 
-_READING = ("tokenizer", "column", "vocab_size")
+FORMAT_VERSION = 2
+
+Options = dict[str, Any]
+
+_READING = ("tokenizer", "column", "vocab_size", "split", "header")
 _MODEL = ("n_layers", "preset", "seed", "n_ctx", "d_model", "n_heads", "d_head")
 _RECIPE = ("steps", "batch_size", "learning_rate", "curriculum", "seed")
 _OUTPUTS = ("measure_every", "checkpoint_every", "snapshots", "bfloat16")
 
 
-def _pick(options: dict[str, Any], *names: str) -> dict[str, Any]:
+class NotStarted(KeyboardInterrupt):
+    """Ctrl-C before there was a run to resume."""
+
+
+def _pick(options: Options, *names: str) -> Options:
     return {name: options[name] for name in names if name in options}
 
 
-def _stored(path: Path, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    """The options and the tokenizer that a run was started with."""
+def _read(options: Options, version: int = FORMAT_VERSION) -> Corpus:
+    source: Any = None
+    if "corpus" in options:
+        paths = list(map(Path, options["corpus"]))
+        source = released_files(paths) if version == 1 else paths
+    return read_corpus(source, **_pick(options, *_READING))
+
+
+def _stored(path: Path, given: Options) -> Options:
+    """The job that a run was started with, and the options that were given again."""
     try:
         job = json.loads(path.read_bytes())
         check_version(job["format_version"], FORMAT_VERSION, path)
-        options, tokenizer = dict(job["options"]), assemble(*job["tokenizer"])
+        options = dict(job["options"])
+        _tokenizer(job)
     except CircuitsError:
         raise
-    except FileNotFoundError:
-        raise CircuitsError(f"There is no run to resume in {path.parent.parent}. Leave --resume out.") from None
     except Exception as error:  # The tokenizers library raises bare Exceptions.
-        raise CircuitsError(f"{path} is damaged ({error}). Restore it, or start again with --overwrite.") from error
+        raise CircuitsError(f"{path} is damaged ({error}). Restore it, or delete it and use --overwrite.") from error
     # The corpus may have moved: the checkpoint checks its contents.
     for name in given.keys() & options.keys() - {"corpus", *_OUTPUTS}:
         if given[name] != options[name]:
             raise CircuitsError(
                 f"This run was started with {name}={options[name]!r}, not {given[name]!r}. Leave that out."
             )
-    return options | given, tokenizer
+    return dict(job, options=options | given)
 
 
-def run_job(folder: Path, given: dict[str, Any], device: str | None, resume: bool, overwrite: bool) -> History | None:
+def _tokenizer(job: Options) -> Any:
+    return None if job["tokenizer"] is None else assemble(*job["tokenizer"])
+
+
+def _check_new(folder: RunFolder, given: Options, resume: bool, overwrite: bool) -> None:
+    """What can be refused before a large corpus is read."""
+    if folder.has(STATE) and not (folder.has(JOB) or overwrite):
+        raise CircuitsError(
+            f"{folder.path} is not empty: it holds a run that the command line did not start. Continue that in "
+            "Python with train(..., resume=True), or replace it with --overwrite."
+        )
+    # A run that was killed before it wrote its job can start again, but only if it is given its options again.
+    if resume and not (given and folder.checkpoint.is_dir()):
+        remedy = "Leave --resume out" if folder.is_vacant() else "Start one with --overwrite in place of --resume"
+        raise CircuitsError(f"There is no run to resume in {folder.path}. {remedy}.")
+    folder.check_use(resume=resume, overwrite=overwrite)
+    attn_only_config(**_pick(given, *_MODEL))
+    for name, value in _pick(given, "steps", "batch_size", "measure_every", "checkpoint_every").items():
+        check_count(name, value)
+
+
+def run_job(
+    path: Path, given: Options, device: str | None, resume: bool, overwrite: bool, on_read: Callable[[Corpus], None]
+) -> History | None:
     """`given` holds only the options that the user set. Under torchrun, only the first process returns a history."""
     if resume and overwrite:
         raise CircuitsError("--resume continues a run and --overwrite discards it. Choose one.")
     if "corpus" in given:
-        given["corpus"] = [os.path.abspath(path.expanduser()) for path in given["corpus"]]  # noqa: PTH100
-    place, path = own_device(choose_device(device)), folder / CHECKPOINT_FOLDER / "job.json"
+        given["corpus"] = [os.path.abspath(name.expanduser()) for name in given["corpus"]]  # noqa: PTH100
+    place, folder = own_device(choose_device(device)), RunFolder(path)
+    corpus: Corpus | None = None
 
-    def read(options: dict[str, Any]) -> Any:
-        source = list(map(Path, options["corpus"])) if "corpus" in options else None
-        return read_corpus(source, **_pick(options, *_READING))
+    def plan(stack: ExitStack) -> Options:
+        """Nothing in the folder changes here: `train` writes the job once it knows that the run can start."""
+        nonlocal corpus
+        stack.enter_context(folder.held())
+        if resume and (folder.checkpoint / JOB).exists():
+            return _stored(folder.checkpoint / JOB, given)
+        _check_new(folder, given, resume, overwrite)
+        corpus = _read(given)
+        tokenizer = None if corpus.tokenizer is None else describe(corpus.tokenizer)
+        job = {"format_version": FORMAT_VERSION, "options": given, "tokenizer": tokenizer}
+        folder.new_job = json.dumps(job).encode()
+        return job
 
-    with joined(place) as processes:
-        corpus, fresh = None, not resume and not folder.exists()
-        if processes.leads and not resume:
-            check_vacant(folder, overwrite, OCCUPIED)
-            attn_only_config(**_pick(given, *_MODEL))
-            corpus = read(given)
-            claim(folder, overwrite)
-            job = {"format_version": FORMAT_VERSION, "options": given, "tokenizer": describe(corpus.tokenizer)}
-            write_file(path, json.dumps(job).encode())
-        processes.wait()
-        options, tokenizer = _stored(path, given)
-        corpus = read(options | {"tokenizer": tokenizer}) if corpus is None else corpus
-        model = attn_only(tokenizer=tokenizer, device=place, **_pick(options, *_MODEL))
-        try:
-            history = train(model, corpus, folder=folder, resume=True, **_pick(options, *_RECIPE, *_OUTPUTS))
-        except CircuitsError:
-            if fresh and processes.leads and [*folder.rglob("*")] == [path.parent, path]:
-                shutil.rmtree(folder)  # Refused before it began, so it must not block the corrected command.
+    try:
+        with joined(place) as processes, ExitStack() as stack:
+            job = processes.led(lambda: plan(stack))
+            options, tokenizer = job["options"], _tokenizer(job)
+            if corpus is None:
+                corpus = _read(options | {"tokenizer": tokenizer}, job["format_version"])
+            if processes.leads:
+                on_read(corpus)
+            shape = _pick(options, *_MODEL)
+            if tokenizer is None:
+                shape["d_vocab"] = options.get("vocab_size", int(corpus.tokens.max()) + 1)
+            model = attn_only(tokenizer=tokenizer, device=place, **shape)
+            recipe = _pick(options, *_RECIPE, *_OUTPUTS)
+            history = train(model, corpus, folder=folder, resume=resume, overwrite=overwrite, **recipe)
+    except KeyboardInterrupt:
+        if resume or folder.has_started or os.environ.get("RANK", "0") != "0":
             raise
+        raise NotStarted from None
     return history if processes.leads else None

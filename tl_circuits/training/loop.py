@@ -19,6 +19,7 @@ from tl_circuits.host.provenance import Provenance, provenance, set_provenance
 from tl_circuits.host.storage import save
 from tl_circuits.host.view import View
 from tl_circuits.training.checkpoint import Checkpoint
+from tl_circuits.training.folder import snapshot_folder
 from tl_circuits.training.measures import measure
 from tl_circuits.training.network import Network
 from tl_circuits.training.optimiser import Optimiser
@@ -109,7 +110,7 @@ class TrainingRun:
         self.outputs.history.append(row)
         self.losses = []
         if self.outputs.snapshots and self.outputs.folder:
-            save(self.model, self.outputs.folder / "snapshots" / f"step-{self.step:06}", overwrite=True)
+            save(self.model, snapshot_folder(self.outputs.folder, self.step), overwrite=True)
         if self.outputs.callback:
             self.outputs.callback(self.model, dict(row))
         return row

@@ -3,13 +3,16 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
+
+from tl_circuits.core.errors import CircuitsError
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,22 @@ class Processes:
         if self.count > 1:
             distributed.all_reduce(values)
         return values / self.count
+
+    def led(self, action: Callable[[], Any]) -> Any:
+        """The first process acts. All get its result, or its refusal, so that none waits for ever."""
+        if self.count == 1:
+            return action()
+        outcome: list[Any] = [None, None]
+        if self.leads:
+            try:
+                outcome[0] = action()
+            except CircuitsError as error:
+                outcome[1] = error
+        distributed.broadcast_object_list(outcome)
+        result, refusal = outcome
+        if refusal is not None:
+            raise refusal
+        return result
 
     def wait(self) -> None:
         if self.count > 1:

@@ -4,6 +4,7 @@ run, or one spread over several processes, needs no other state to match an unbr
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 
@@ -36,8 +37,12 @@ class Recipe:
         check_count("steps", self.steps)
         check_count("batch_size", self.batch_size)
         check_count("seed", self.seed, minimum=0)
-        if not 0 < self.learning_rate < math.inf:
+        if not (isinstance(self.learning_rate, Real) and 0 < self.learning_rate < math.inf):
             raise CircuitsError(f"learning_rate must be a positive number; got {self.learning_rate!r}.")
+        # A checkpoint records these as JSON, which has no place for NumPy's numbers.
+        for name, plain in (("steps", int), ("batch_size", int), ("seed", int), ("learning_rate", float)):
+            object.__setattr__(self, name, plain(getattr(self, name)))
+        object.__setattr__(self, "curriculum", bool(self.curriculum))
 
     def rate(self, step: int) -> float:
         warm_up = min(_WARM_UP, self.steps / 4)

@@ -1,7 +1,8 @@
 """`train`: its options, its folder and its history."""
 
 import math
-import shutil
+import os
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,16 @@ from torch import Tensor
 from tl_circuits.core.corpus import Corpus, as_corpus
 from tl_circuits.core.devices import has_fast_bfloat16
 from tl_circuits.core.errors import CircuitsError, check_count
-from tl_circuits.host.loading import CHECKPOINT_FOLDER
 from tl_circuits.host.parameters import architecture_of
-from tl_circuits.host.storage import check_vacant, save
+from tl_circuits.host.storage import save
 from tl_circuits.host.view import View
 from tl_circuits.results.findings import History
 from tl_circuits.results.tables import columns_of
+from tl_circuits.training.folder import RunFolder
+from tl_circuits.training.limits import check_disk, check_memory
 from tl_circuits.training.loop import Callback, Outputs, TrainingRun
 from tl_circuits.training.processes import joined
 from tl_circuits.training.recipe import DEFAULT_STEPS, Recipe
-
-OCCUPIED = "Continue its run with resume (--resume), replace it with overwrite (--overwrite), or choose another."
 
 
 def train(
@@ -35,7 +35,7 @@ def train(
     learning_rate: float = 0.003,
     curriculum: bool = True,
     seed: int = 0,
-    folder: str | Path | None = None,
+    folder: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
     measure_every: int = 100,
@@ -52,10 +52,11 @@ def train(
     `snapshots` the model is saved. `bfloat16` is by default used where the device is fast at it.
 
     With a `folder`, the run is checkpointed there and ends by saving the model there. The same call with
-    `resume=True` continues it. Under torchrun the batch is divided among the processes.
+    `resume=True` continues it, and `overwrite=True` replaces an earlier run's files and no others.
+    Under torchrun the batch is divided among the processes.
     """
     view = View(model)
-    architecture_of(model, "train")
+    architecture = architecture_of(model, "train")
     rows = max(16, 2048 // view.n_ctx) if batch_size is None else batch_size
     recipe = Recipe(steps, rows, learning_rate, curriculum and view.heads.n_layers > 0, seed)
     check_count("measure_every", measure_every)
@@ -64,24 +65,42 @@ def train(
         raise CircuitsError("resume and snapshots need folder=, where the run is kept.")
     if resume and overwrite:
         raise CircuitsError("resume continues a run and overwrite discards it. Choose one.")
+    if not (callback is None or callable(callback)):
+        raise CircuitsError(f"callback is a function of the model and a row; got {type(callback).__name__}.")
+    if not isinstance(folder, str | os.PathLike | None):
+        raise CircuitsError(f"folder is a path; got {type(folder).__name__}.")
     path = None if folder is None else Path(folder).expanduser()
     if bfloat16 is None:
         bfloat16 = has_fast_bfloat16(view.device) and view.dtype != torch.float64
     outputs = Outputs(path, measure_every, checkpoint_every, snapshots, callback)
-    run = TrainingRun(model, as_corpus(corpus, view.vocabulary), recipe, outputs, bfloat16)
+    text = as_corpus(corpus, view.vocabulary)
 
-    with joined(view.device) as processes:
+    with joined(view.device) as processes, ExitStack() as stack:
         if rows % processes.count:
             raise CircuitsError(f"batch_size={rows} must be a multiple of the {processes.count} processes.")
-        if path and resume and (path / CHECKPOINT_FOLDER).is_dir():
-            run.resume(path)
-        elif path and processes.leads:
-            claim(path, overwrite)
+        check_memory(architecture, recipe.batch_size, processes.count, view.device, bfloat16)
+        run = TrainingRun(model, text, recipe, outputs, bfloat16)
+
+        def claim(place: RunFolder) -> None:
+            """Everything that can be refused is refused before an earlier run's files go."""
+            stack.enter_context(place.held())
+            continues = place.check_use(resume=resume, overwrite=overwrite)
+            if continues:
+                run.resume(place.path)
+            place.check_outputs(has_tokenizer=run.tokenizer is not None, snapshots=snapshots)
+            check_disk(architecture, place, 1 + math.ceil(recipe.steps / measure_every) if snapshots else 0)
+            if not continues:
+                place.start()
+
+        if path is not None:
+            # The command line passes a folder that it already holds.
+            processes.led(lambda: claim(folder if isinstance(folder, RunFolder) else RunFolder(path)))
+            if resume and not processes.leads:
+                run.resume(path)
         processes.wait()
         run.loop(processes)
-        if path and processes.leads:
-            save(model, path, overwrite=True)
-        processes.wait()
+        if path is not None:
+            processes.led(lambda: save(model, path, overwrite=True))
     frame = pd.DataFrame(outputs.history or [{"step": steps, "held_out_loss": math.nan}])
     return History(
         title="Training",
@@ -93,11 +112,3 @@ def train(
         _label="{step}",
         _of="step",
     )
-
-
-def claim(folder: Path, overwrite: bool) -> None:
-    """Make `folder` ready for a new run. A model saved there stays until the new one replaces it."""
-    check_vacant(folder, overwrite, OCCUPIED)
-    for stale in (folder / CHECKPOINT_FOLDER, *folder.glob("snapshots/step-[0-9]*")):
-        shutil.rmtree(stale, ignore_errors=True)
-    (folder / CHECKPOINT_FOLDER).mkdir(parents=True)

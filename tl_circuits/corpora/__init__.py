@@ -1,0 +1,1 @@
+"""Users' files into tokens. docs/corpora.md lists what is read."""
