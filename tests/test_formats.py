@@ -360,7 +360,13 @@ def test_a_list_of_names_with_a_typo_is_not_text(tmp_path, read, texts_of, monke
     monkeypatch.chdir(tmp_path)
     (tmp_path / "real.json").write_text(json.dumps(TEXTS))
     (tmp_path / "books").mkdir()
-    for names in (["real.json", "typo.json"], ["books", "typo"], ["books/typo"], ["typo.parquet"], ["real.json", "a typo"]):
+    for names in (
+        ["real.json", "typo.json"],
+        ["books", "typo"],
+        ["books/typo"],
+        ["typo.parquet"],
+        ["real.json", "a typo"],
+    ):
         with pytest.raises(tlc.CircuitsError, match="No file or folder matches '.*typo"):
             read(names)
     for texts in (["Open the file real.json"], ["I", "like", "books"], ["either/or"], ["a\0b"]):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from tl_circuits.core.corpus import Corpus, divide, fingerprint
 from tl_circuits.core.errors import CircuitsError
@@ -20,6 +21,7 @@ from tl_circuits.host.storage import save
 from tl_circuits.host.view import View
 from tl_circuits.training.checkpoint import Checkpoint
 from tl_circuits.training.folder import snapshot_folder
+from tl_circuits.training.limits import check_measuring, naming_lack_of_memory
 from tl_circuits.training.measures import measure
 from tl_circuits.training.network import Network
 from tl_circuits.training.optimiser import Optimiser
@@ -55,6 +57,7 @@ class TrainingRun:
                 f"{self.n_ctx}. Add text, or build the model with a smaller n_ctx."
             )
         self.held_out = held_out.rows(self.n_ctx, self.start, _HELD_OUT_TOKENS)
+        check_measuring(architecture, self.held_out.shape[1], self.device)
         counts, known = self.text.counts(architecture.d_vocab), provenance(model)
         self.counts, self.earlier = counts if known.counts is None else counts + known.counts, known.training
         commonest = counts.argsort(descending=True, stable=True)[: int((counts > 0).sum())].numpy()
@@ -66,6 +69,21 @@ class TrainingRun:
         self.optimiser = Optimiser(self.network)
         self.identity = asdict(architecture) | asdict(recipe) | {"corpus": fingerprint(corpus)}
         self.step, self.losses = 0, list[float]()
+
+    def _loss(self, module: Module, processes: Processes) -> Tensor:
+        """This step's loss on this process's rows, with its gradients left in the network."""
+        pool = self.pool[: self.recipe.pool_size(self.step + self.earlier.get("steps_done", 0))]
+        rows = self.recipe.rows(self.step, self.text, self.n_ctx, self.start, pool)
+        self.network.zero_grad()
+        loss: Tensor = module(torch.from_numpy(rows[processes.rank :: processes.count]).to(self.device))
+        loss.backward()
+        return loss
+
+    def rehearse(self, processes: Processes) -> None:
+        """Try a step without learning from it, so that a run which can't take one replaces nothing."""
+        with torch.enable_grad(), naming_lack_of_memory(f"A training step of {self.recipe.batch_size:,} rows"):
+            self._loss(self.network, processes)
+        self.network.zero_grad()
 
     def resume(self, folder: Path) -> None:
         if checkpoint := Checkpoint.read(folder, self.identity):
@@ -133,11 +151,7 @@ class TrainingRun:
             torch.enable_grad(),
         ):
             while self.step < recipe.steps:
-                pool = self.pool[: recipe.pool_size(self.step + self.earlier.get("steps_done", 0))]
-                rows = recipe.rows(self.step, self.text, self.n_ctx, self.start, pool)
-                self.network.zero_grad()
-                loss = module(torch.from_numpy(rows[processes.rank :: processes.count]).to(self.device))
-                loss.backward()
+                loss = self._loss(module, processes)
                 shared = torch.stack([loss.detach(), loss.new_full((), interrupted.is_set())])
                 mean_loss, stop = processes.mean(shared).tolist()
                 self._check_finite(math.isfinite(mean_loss))

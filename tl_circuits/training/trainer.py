@@ -78,8 +78,16 @@ def train(
     with joined(view.device) as processes, ExitStack() as stack:
         if rows % processes.count:
             raise CircuitsError(f"batch_size={rows} must be a multiple of the {processes.count} processes.")
-        check_memory(architecture, recipe.batch_size, processes.count, view.device, bfloat16)
+        check_memory(
+            architecture,
+            view.device,
+            batch_size=recipe.batch_size,
+            n_processes=processes.count,
+            bfloat16=bfloat16,
+            checkpoints=path is not None,
+        )
         run = TrainingRun(model, text, recipe, outputs, bfloat16)
+        run.rehearse(processes)
 
         def claim(place: RunFolder) -> None:
             """Everything that can be refused is refused before an earlier run's files go."""
