@@ -190,6 +190,8 @@ def test_ids_need_no_tokenizer_unless_documents_must_be_separated(mini_1l):
         ([{"text": 1}, {"text": 2}], "only numbers"),
         (pa.table({"text": [1, 2]}), "int64 in 'text'"),
         (pa.table({"a": ["x"], "b": ["y"]}), r"which column.*\['a', 'b'\].*column="),
+        (pd.DataFrame([["a", "b"]], columns=["text", "text"]), "two columns of one name"),
+        ({"input_ids": 5}, "int where a list of ids"),
         (5, "A source is"),
     ],
 )
@@ -232,6 +234,8 @@ def test_the_first_row_does_not_choose_the_column(tmp_path, read, texts_of, name
         ("a.csv", 'body\n"One\nid,text\nend"\nTwo\n', {}, ["One\nid,text\nend", "Two"]),
         ("a.csv", "Export of March 3, 2024\n\nid,text\n1,One\nid,text\n2,Two\n", {}, ["One", "Two"]),
         ("a.csv", "First one\nSecond one\n", {}, "header or a document.*--no-header"),
+        ("a.csv", "doc kind,body\n\ntext,One\n\ncode,Two\n", {}, "which column"),
+        ("a.csv", "My export\ntext\nOne\n", {"column": "text"}, ["One"]),
         ("a.csv", "apple\nbanana\n", {}, "header or a document"),
         ("a.csv", "First; one\nSecond one\n", {"header": False}, ["First; one", "Second one"]),
         ("a.csv", "Fruit\nbanana\n", {"column": "Fruit"}, ["banana"]),
@@ -371,6 +375,17 @@ def test_a_list_of_names_with_a_typo_is_not_text(tmp_path, read, texts_of, monke
             read(names)
     for texts in (["Open the file real.json"], ["I", "like", "books"], ["either/or"], ["a\0b"]):
         assert texts_of(read(texts)) == texts
+
+
+def test_a_stream_that_gives_each_row_once_loses_none(read, texts_of):
+    class Once:
+        rows = iter(ROWS)
+
+        def __iter__(self):
+            return self.rows
+
+    for source in (Once(), iter(ROWS), dataset().to_iterable_dataset()):
+        assert texts_of(read(source)) == TEXTS
 
 
 def test_half_a_surrogate_pair_becomes_the_replacement_character(tmp_path, read, texts_of):

@@ -66,7 +66,8 @@ def _find_layout(lines: list[str], usual: str, column: str | None, header: bool)
         dividing = [mark for mark in delimiters if all(len(_split(lines[n], mark)) > 1 for n in filled)]
         return _Layout(filled[0], (dividing or delimiters)[0])
     for place, number in enumerate(filled):
-        set_apart = number - 1 not in filled
+        # A blank line above sets a header apart, unless every row has one. So does being named by the user.
+        set_apart = column is not None or (number - 1 not in filled and number + 1 in filled)
         for delimiter in delimiters:
             heading = _split(lines[number], delimiter)
             if named_column(heading, column) is None:

@@ -1,7 +1,7 @@
 """Whatever a user calls a corpus, as a stream of documents."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
@@ -39,22 +39,25 @@ class Documents:
         self.files: list[File] = []
         self.object: Any = None
 
-        if isinstance(source, list) and source and isinstance(source[0], File):
-            self.files = source
-            return
-        is_path = isinstance(source, str | os.PathLike)
         if isinstance(source, Iterator):
             source = _repeatable(source)
-        if is_path or (isinstance(source, list | tuple) and names_files(source)):
-            self.files = Finder(self.column, split, self.notes).find([source] if is_path else source)
-            return
-        self.object = in_memory.one_split(source, split)
-        if source is None:
+        is_list = isinstance(source, list | tuple) and len(source) > 0
+        if is_list and isinstance(source[0], File):
+            self.files = source
+        elif isinstance(source, str | os.PathLike):
+            self.files = Finder(self.column, split, self.notes).find([source])
+        elif is_list and names_files(source):
+            self.files = Finder(self.column, split, self.notes).find(source)
+        elif (part := in_memory.one_split(source, split)) is None:
             self.files = standard_library(self.notes)
-        elif isinstance(self.object, bytes) or not isinstance(self.object, Iterable | pa.Table):
+        elif isinstance(part, Iterable | pa.Table) and not isinstance(part, bytes | str):
+            part = in_memory.narrowed(part, self.column)
+            # Without a length it may be a stream, which gives each row only once.
+            self.object = part if isinstance(part, Sized | in_memory.Replayed) else in_memory.Replayed(part)
+        else:
             raise CircuitsError(
                 "A source is a path, a list of paths or of texts, an array of ids, a pandas data frame or a dataset; "
-                f"got {type(self.object).__name__}."
+                f"got {type(part).__name__}."
             )
 
     def __iter__(self) -> Iterator[tuple[Source, Document]]:

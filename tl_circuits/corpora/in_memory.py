@@ -14,7 +14,7 @@ import torch
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.corpora.arrow import column_of_table
 from tl_circuits.corpora.cells import numbered
-from tl_circuits.corpora.columns import IDS, MASK, Column, column_of_rows, named_column
+from tl_circuits.corpora.columns import IDS, MASK, Column, column_of_rows, is_sequence, named_column
 
 
 class Replayed:
@@ -50,7 +50,7 @@ def one_split(source: Any, split: str | None) -> Any:
         return source[split]
     if split is None and IDS in source:
         ids = source[IDS]
-        if len(ids) and np.ndim(ids[0]) == 0:
+        if not is_sequence(ids) or (len(ids) and not is_sequence(ids[0])):
             return [source]
         masks = source.get(MASK, [None] * len(ids))
         return [{IDS: row, MASK: mask} for row, mask in zip(ids, masks, strict=True)]
@@ -78,11 +78,17 @@ def _frame_rows(frame: pd.DataFrame) -> Iterator[dict[Any, Any]]:
 
 def column_of_object(source: Any, column: str | None, name: str) -> Column:
     if isinstance(source, pd.DataFrame):
+        if not source.columns.is_unique:
+            raise CircuitsError(f"{name} has two columns of one name: {list(source.columns)}. Rename one.")
         return column_of_rows(lambda: numbered(_frame_rows(source), name), column, name)
     if isinstance(source, pa.Table):
         return column_of_table(source, column, name)
+    return column_of_rows(lambda: numbered(source, name), column, name)
+
+
+def narrowed(source: Any, column: str | None) -> Any:
+    """A dataset decodes every column that it has, pictures and sound included, so it keeps only what is needed."""
     names = getattr(source, "column_names", None)
     if names and hasattr(source, "select_columns") and (chosen := named_column(names, column)):
-        # A dataset decodes every column that it is asked for, pictures and sound included.
-        source = source.select_columns([chosen, MASK] if chosen == IDS and MASK in names else [chosen])
-    return column_of_rows(lambda: numbered(source, name), column, name)
+        return source.select_columns([chosen, MASK] if chosen == IDS and MASK in names else [chosen])
+    return source

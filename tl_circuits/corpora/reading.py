@@ -60,7 +60,8 @@ def read_corpus(
         notes.warn("With no tokenizer to name a start token, id 0 was put between documents. Pass tokenizer=.")
     if notes.warnings:
         warnings.warn(some(list(notes.warnings), "\n"), stacklevel=2)
-    return Corpus(torch.from_numpy(tokens), tokenizer, tuple(notes.everything), starts, tuple(documents.sources))
+    warnings_first = tuple(notes.warnings | notes.everything)
+    return Corpus(torch.from_numpy(tokens), tokenizer, warnings_first, starts, tuple(documents.sources))
 
 
 def _scratch(stack: ExitStack) -> IO[bytes]:
