@@ -62,7 +62,12 @@ def refuses_what_cannot_fit(folder):
     size = r"needs about [\d,.]+ GB.*free"
     refused(f"100,000 rows.*{size}.*batch_size", lambda: tlc.train(mini, TEXT, batch_size=10**5, folder=folder / "run"))
     refused(f"Measuring.*{size}.*n_ctx", lambda: tlc.train(long, TEXT.repeat(60), batch_size=1))
-    refused(f"{size}.*n_ctx", lambda: tlc.train(tlc.attn_only(n_ctx=200_000, device="cpu"), TEXT.repeat(70)))
+    has_no_masks = library.hooked_transformer() and library.bridge()  # Version 3 makes them for each input.
+    if has_no_masks:
+        longest = tlc.attn_only(n_ctx=200_000, device="cpu")
+        refused(f"200,000 tokens {size}.*n_ctx", lambda: tlc.train(longest, TEXT.repeat(80)))
+    else:
+        refused(f"n_ctx=200,000 {size}.*n_ctx", lambda: tlc.attn_only(n_ctx=200_000, device="cpu"))
     for options in ({"n_ctx": 10**9}, {"n_layers": 10**9}, {"d_vocab": 10**8}, {"preset": "paper-large"}):
         refused(f"{size}.*Lower", lambda options=options: tlc.attn_only(**options, device="cpu"))
     refused(f"{size}.*vocab_size", lambda: tlc.read_corpus(["text"], vocab_size=10**10))
@@ -70,7 +75,7 @@ def refuses_what_cannot_fit(folder):
     learned = saved_with(folder / "learned", positions="standard", n_ctx=10**9)
     refused("does not have the shapes", lambda: tlc.load(learned, device="cpu"))
     rotary = saved_with(folder / "rotary", positions="rotary", n_ctx=10**9)
-    if library.hooked_transformer() and library.bridge():  # Version 3 builds nothing the size of the context.
+    if has_no_masks:
         assert growth(lambda: tlc.load(rotary, device="cpu")(TEXT[None, :9])) < 10**8
     else:
         refused(f"n_ctx=1,000,000,000 {size}", lambda: tlc.load(rotary, device="cpu"))

@@ -63,11 +63,13 @@ def attn_only(
             )
     architecture, extras = _split(n_layers, preset, overrides)
     place = choose_device(device)
-    check_model_fits(architecture, place, copies=3)
+    # The starting weights are held until the model has copied them, and positions are computed in float64.
+    positions = 0 if architecture.rotary else 8 * architecture.n_ctx * architecture.d_model
+    _check_fits(architecture, place, beside=2 * architecture.n_bytes + positions)
     return build(architecture, initial_weights(architecture, seed), tokenizer, place, extras)
 
 
-def check_model_fits(architecture: Architecture, device: torch.device, *, copies: int) -> None:
+def _check_fits(architecture: Architecture, device: torch.device, *, beside: int = 0) -> None:
     """TransformerLens builds a model on the CPU. Beside its weights, it has tables that grow with the context."""
     n_layers, n_ctx = architecture.n_layers, architecture.n_ctx
     tables = passing = 0
@@ -78,7 +80,7 @@ def check_model_fits(architecture: Architecture, device: torch.device, *, copies
         tables += max(n_layers, 2) * n_ctx * architecture.rotary.dims * 8
     what = f"A model of {architecture.n_weights:,} weights with n_ctx={n_ctx:,}"
     remedy = "Lower n_ctx." if tables > architecture.n_bytes else "Lower n_ctx, d_model, d_vocab or n_layers."
-    check_fits(what, copies * architecture.n_bytes + tables + passing + n_layers * _BYTES_A_LAYER, CPU, remedy)
+    check_fits(what, architecture.n_bytes + beside + tables + passing + n_layers * _BYTES_A_LAYER, CPU, remedy)
     if device.type == "cuda":
         check_fits(what, architecture.n_bytes + tables, device, remedy)
 
@@ -130,7 +132,7 @@ def build(
     device: torch.device,
     extras: dict[str, Any] | None = None,
 ) -> Any:
-    check_model_fits(architecture, device, copies=1)
+    _check_fits(architecture, device)
     extras = {**(extras or {}), "init_weights": False}
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*HookedTransformer.*deprecated")
