@@ -1,6 +1,5 @@
 """Attention-only models on whichever host is installed."""
 
-import inspect
 import warnings
 from dataclasses import asdict, fields, replace
 from typing import Any
@@ -11,20 +10,11 @@ from tl_circuits.core.architecture import PRESETS, Architecture, Weights, initia
 from tl_circuits.core.devices import CPU, check_fits, choose_device
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.host import library
+from tl_circuits.host.options import check_options
 from tl_circuits.host.parameters import set_weights
 from tl_circuits.host.tokenizer import own_tokenizer
 
 _BYTES_A_LAYER = 2**16  # Python's own objects, for the modules and hook points.
-
-# A native bridge accepts these and then does nothing.
-_IGNORED_BY_NATIVE = {
-    "use_attn_scale": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "use_local_attn": False,
-    "use_qk_norm": False,
-    "use_attn_result": False,
-    "use_split_qkv_input": False,
-}
 
 
 def attn_only_config(n_layers: int = 2, *, preset: str = "mini", **overrides: Any) -> Any:
@@ -34,7 +24,7 @@ def attn_only_config(n_layers: int = 2, *, preset: str = "mini", **overrides: An
     `preset` is `"mini"`, `"paper"` or `"paper-large"`, and `overrides` are fields of the config.
     """
     device = choose_device(overrides.pop("device", None))
-    architecture, extras = _split(n_layers, preset, overrides)
+    architecture, extras = _split(n_layers, preset, overrides, builds=False)
     if not library.hooked_transformer() and architecture.rotary and not architecture.rotary_adjacent_pairs:
         raise CircuitsError("TransformerLens 4 always turns adjacent pairs. Leave rotary_adjacent_pairs out.")
     return _config(architecture, device, extras)
@@ -61,7 +51,7 @@ def attn_only(
                 f"d_vocab={overrides['d_vocab']} is too small for a tokenizer of {len(tokenizer)} tokens. "
                 "Leave d_vocab out."
             )
-    architecture, extras = _split(n_layers, preset, overrides)
+    architecture, extras = _split(n_layers, preset, overrides, builds=True)
     place = choose_device(device)
     # The starting weights are held until the model has copied them, and positions are computed in float64.
     positions = 0 if architecture.rotary else 8 * architecture.n_ctx * architecture.d_model
@@ -90,7 +80,9 @@ def _builds_tables_at_once() -> bool:
     return not (library.hooked_transformer() and library.bridge())
 
 
-def _split(n_layers: int, preset: str, overrides: dict[str, Any]) -> tuple[Architecture, dict[str, Any]]:
+def _split(
+    n_layers: int, preset: str, overrides: dict[str, Any], *, builds: bool
+) -> tuple[Architecture, dict[str, Any]]:
     """The options that define the model, and those that only the host understands."""
     check_choice("preset", preset, PRESETS)
     names = {field.name for field in fields(Architecture)}
@@ -100,12 +92,7 @@ def _split(n_layers: int, preset: str, overrides: dict[str, Any]) -> tuple[Archi
         ours["dtype"] = str(ours["dtype"]).removeprefix("torch.")
     if not extras.pop("attn_only", True):
         raise CircuitsError("These models are attention-only. Build one with MLPs in TransformerLens itself.")
-    known = {name for cls in library.config_class().__mro__ for name in inspect.signature(cls).parameters}
-    for name, value in extras.items():
-        if name not in known:
-            raise CircuitsError(f"Unknown option {name!r}. The usual ones are {', '.join(sorted(names))}.")
-        if not library.hooked_transformer() and value != _IGNORED_BY_NATIVE.get(name, value):
-            raise CircuitsError(f"TransformerLens 4 would silently ignore {name}={value!r}. Leave it out.")
+    check_options(extras, overrides, names, builds=builds)
     return Architecture(**{"n_layers": n_layers, **PRESETS[preset], **ours}), extras
 
 
@@ -125,6 +112,7 @@ def _config(architecture: Architecture, device: torch.device, extras: dict[str, 
     return config
 
 
+@torch.inference_mode(False)
 def build(
     architecture: Architecture,
     weights: Weights,

@@ -15,7 +15,7 @@ from tl_circuits.core.errors import CircuitsError
 from tl_circuits.host import padding
 from tl_circuits.host.view import View
 
-Input = str | list[str] | Tensor | Mapping[str, Any] | Corpus
+Input = str | list[str] | Tensor | Mapping[str, Any] | Corpus | Batch
 
 _CORPUS_TOKENS = 2**16
 

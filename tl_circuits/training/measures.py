@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tl_circuits.activations.head_scores import head_scores
 from tl_circuits.activations.in_context import copy_losses, in_context_score
+from tl_circuits.core.batch import Batch
 from tl_circuits.host.frequencies import ordinary_tokens
 from tl_circuits.host.hooks import suspended
 from tl_circuits.host.view import View
@@ -21,7 +22,7 @@ def measure(model: Any, held_out: Tensor) -> dict[str, float]:
     figures = dict.fromkeys(("held_out_loss", *_OF_HEADS, "in_context_score"), math.nan)
     with suspended(model):
         if held_out.shape[1] >= 3:
-            context = in_context_score(model, held_out)
+            context = in_context_score(model, Batch.unpadded(held_out))
             figures |= {"held_out_loss": float(context.tensor.mean()), "in_context_score": context.score}
         if view.heads.n_layers and view.n_ctx >= 5 and len(ordinary_tokens(view)) > 1:
             first, second = copy_losses(model)

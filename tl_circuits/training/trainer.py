@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from tl_circuits.core.arithmetic import without_autocast
 from tl_circuits.core.corpus import Corpus, as_corpus
 from tl_circuits.core.devices import has_fast_bfloat16
 from tl_circuits.core.errors import CircuitsError, check_count
@@ -26,6 +27,8 @@ from tl_circuits.training.processes import joined
 from tl_circuits.training.recipe import DEFAULT_STEPS, Recipe
 
 
+@without_autocast()
+@torch.inference_mode(False)
 def train(
     model: Any,
     corpus: Corpus | Tensor,
