@@ -45,7 +45,7 @@ LLAMA_3_RATES = {
 }
 
 FAMILIES = {
-    "GPT-2": ("gpt2", {"n_inner": 22}),
+    "GPT-2": ("gpt2", {"n_inner": 22, "n_ctx": 48}),
     "GPT-Neo": (
         "gpt_neo",
         MLP | {"num_layers": 3, "window_size": WINDOW, "attention_types": [[["global", "local", "local"], 1]]},
@@ -68,7 +68,7 @@ FAMILIES = {
     "Phi-3, with grouped queries": ("phi3", GROUPED | {"sliding_window": WINDOW}),
 }
 
-EXPERTS = {"num_experts_per_tok": 2}
+EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 24}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 12}
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -142,4 +142,56 @@ def bridge(family, dtype=torch.float32, *, compatible=False):
         )
         if compatible:
             model.enable_compatibility_mode(disable_warnings=True)
+    return model
+
+
+# `HookedTransformer` knows these by name only, so each starts from a published model's settings.
+_PUBLISHED = {
+    "Llama 3.1": "meta-llama/Llama-3.1-8B",
+    "Gemma 1": "google/gemma-2b",
+    "Gemma 2": "google/gemma-2-2b",
+    "Gemma 3": "google/gemma-3-1b-pt",
+}
+
+
+def _hooked_options(family):
+    from transformer_lens.loading_from_pretrained import convert_hf_model_config
+
+    config = plain(family).config
+    if family == "Phi-2":  # It is looked for where transformers no longer keeps it.
+        type(config).partial_rotary_factor = 0.5
+    options = convert_hf_model_config(_PUBLISHED.get(family, str(folder(family))))
+    if family not in _PUBLISHED:
+        return options | {"d_mlp": 22}
+    options |= {"d_model": 32, "n_heads": 4, "n_layers": 3, "d_mlp": 22, "d_vocab": 263, "n_ctx": 48, "d_head": 6}
+    options |= {"rotary_dim": 6, "n_key_value_heads": config.num_key_value_heads, "eps": config.rms_norm_eps}
+    if family == "Llama 3.1":
+        return options | {"rotary_base": 500, "NTK_original_ctx_len": 16}
+    options["act_fn"] = "gelu_new"
+    if family != "Gemma 1":
+        options |= {"attn_types": ["local", "global", "local"], "window_size": WINDOW, "attn_scale": 11**0.5}
+    return options | ({"attn_scores_soft_cap": 2.0, "output_logits_soft_cap": 3.0} if family == "Gemma 2" else {})
+
+
+def hooked(family, *, processed):
+    """As `HookedTransformer.from_pretrained` would make it."""
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+    from transformer_lens.loading_from_pretrained import get_pretrained_state_dict
+
+    options = _hooked_options(family) | {"init_weights": False, "device": "cpu", "tokenizer_name": None}
+    if processed:
+        options["normalization_type"] = options["normalization_type"].removesuffix("Pre") + "Pre"
+    with warnings.catch_warnings(), torch.random.fork_rng(), redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        config = HookedTransformerConfig.from_dict(options)
+        weights = get_pretrained_state_dict("gpt2", config, copy.deepcopy(plain(family)))
+        model = HookedTransformer(config, tokenizer=copy.deepcopy(tokenizer()))
+        centres = processed and config.normalization_type == "LNPre"
+        model.load_and_process_state_dict(
+            weights,
+            fold_ln=processed,
+            center_writing_weights=centres,
+            center_unembed=False,
+            fold_value_biases=processed,
+        )
     return model

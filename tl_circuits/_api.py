@@ -18,13 +18,17 @@ from tl_circuits.interventions.sweep import ablation_sweep
 from tl_circuits.paths.attention_terms import expand_attention
 from tl_circuits.paths.importance import composition_importance, term_importance
 from tl_circuits.paths.logits import expand_logits, term_sources
+from tl_circuits.paths.trace import trace
 from tl_circuits.reporting.page import Report, report
 from tl_circuits.results.base import Result
+from tl_circuits.results.effects import Patching
 from tl_circuits.results.expansion import Expansion
+from tl_circuits.results.graphs import Circuit, Graph
 from tl_circuits.results.scores import Scores
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.results.tables import Table
 from tl_circuits.studies.bugs import skip_trigram_bugs
+from tl_circuits.studies.circuit import find_circuit
 from tl_circuits.studies.fidelity import table_fidelity
 from tl_circuits.studies.induction import induction_circuit, positivity_plane
 from tl_circuits.studies.reproduce import reproduce
@@ -40,13 +44,16 @@ from tl_circuits.weights.subspaces import residual_subspaces
 
 __all__ = [
     "Ablation",
+    "Circuit",
     "CircuitsError",
     "Corpus",
     "Edge",
     "Expansion",
+    "Graph",
     "Head",
     "Mlp",
     "Node",
+    "Patching",
     "Path",
     "Report",
     "Result",
@@ -66,6 +73,7 @@ __all__ = [
     "copying_scores",
     "expand_attention",
     "expand_logits",
+    "find_circuit",
     "head_scores",
     "in_context_score",
     "induction_circuit",
@@ -90,6 +98,7 @@ __all__ = [
     "term_importance",
     "term_sources",
     "top_entries",
+    "trace",
     "train",
     "virtual_weights",
 ]

@@ -73,6 +73,10 @@ class Answer(Measure):
             raise CircuitsError(f"{name} has id {max(ids)}, and this model's logits run from 0 to {n_outputs - 1}.")
         return self.batch.tokens.new_tensor(ids).expand(len(self.batch))
 
+    def for_rows(self, rows: Int[Tensor, " n"]) -> "Answer":
+        target, *versus = self.ids[rows].unbind(1)
+        return Answer(self.view, self.batch[rows], target, versus[0] if versus else None)
+
     def first_scored(self, rows: slice) -> int:
         return min(self._lengths[rows]) - 1
 
@@ -185,6 +189,22 @@ class UsersMetric(Measure):
         except (RuntimeError, IndexError, ValueError, AssertionError):
             return False
         return torch.allclose(together, alone.mean() if is_mean else alone, rtol=1e-4, atol=1e-5)
+
+    def for_rows(self, rows: Int[Tensor, " n"]) -> "UsersMetric":
+        """A metric that must see the whole batch still does, with zeros for the other rows' logits."""
+        if len(rows) == len(self.batch) or self._judges_rows_alone(slice(0, None, max(1, len(self.batch) // 8))):
+            return UsersMetric(self.view, self.batch[rows], self.metric)
+
+        def within_whole_batch(logits: Tensor, tokens: Tensor) -> Tensor:
+            if len(logits) != len(rows):
+                raise ValueError("This metric takes all of its rows at once.")
+            whole = logits.new_zeros(len(self.batch), *logits.shape[1:]).index_copy(0, rows, logits)
+            values = self.of_logits(whole, slice(None))
+            if not self.has_errors:
+                raise CircuitsError("To hold some pairs out, the metric must return one number for each row.")
+            return values[rows]
+
+        return UsersMetric(self.view, self.batch[rows], within_whole_batch)
 
     def pieces(self, numbers_per_token: int) -> list[slice]:
         n_logits = self.batch.tokens.numel() * self.view.n_outputs

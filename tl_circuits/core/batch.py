@@ -21,7 +21,7 @@ class Batch:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __getitem__(self, rows: slice) -> "Batch":
+    def __getitem__(self, rows: slice | Int[Tensor, " n"]) -> "Batch":
         return Batch(self.tokens[rows], self.real[rows], None if self.shifts is None else self.shifts[rows])
 
     def to(self, device: torch.device) -> "Batch":

@@ -100,6 +100,11 @@ class Path:
         return self.steps[-1].node if self.steps else self.source
 
     @property
+    def edges(self) -> list[Edge]:
+        sources = [self.source or EMBED, *(step.node for step in self.steps)]
+        return [Edge(source, *step) for source, step in zip(sources, self.steps, strict=False)]
+
+    @property
     def label(self) -> str:
         """As the paper names a term, which takes the embedding and the values for granted."""
         start = [] if self.source == EMBED else [self.source or "*"]
@@ -147,6 +152,22 @@ class Wiring:
         """The sources of a node are this many of the first `writers`."""
         layers, after_heads = divmod(self.depth(node), 2)
         return 1 + layers * (self.heads.n_heads + self.has_mlps) + after_heads * self.heads.n_heads
+
+    def edges(self) -> list[Edge]:
+        """Reader by reader, and for each its sources, in the order that they run."""
+        writers = self.writers()
+        return [Edge(source, *r) for r in self.readers() for source in writers[: self.n_writers_before(r.node)]]
+
+    def edge_columns(self) -> dict[str, list[str | None]]:
+        """`edges` as the columns of a table. There are too many to name one at a time."""
+        names: list[str | None] = [str(writer) for writer in self.writers()]
+        columns: dict[str, list[str | None]] = {"source": [], "target": [], "kind": []}
+        for node, kind in self.readers():
+            count = self.n_writers_before(node)
+            columns["source"] += names[:count]
+            columns["target"] += [str(node)] * count
+            columns["kind"] += [kind] * count
+        return columns
 
     def node(self, name: Any) -> Node:
         text = name.strip().lower() if isinstance(name, str) else ""

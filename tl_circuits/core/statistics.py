@@ -32,3 +32,28 @@ class TokenMean:
         over_tokens = (squares.sum(-1) / n_tokens - mean**2).clamp(min=0) / (n_tokens - 1)
         variance = over_rows.where(n_rows > 1, over_tokens).where(n_tokens > 1, torch.nan)
         return mean, variance.sqrt()
+
+
+class RowMean:
+    """The mean over rows of many figures, in memory that does not grow with the rows."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._mean: Tensor
+        self._squares: Tensor
+
+    def add(self, values: Float[Tensor, "row ..."]) -> None:
+        mean = values.mean(0)
+        squares = (values - mean).square().sum(0)
+        if self.count:  # Merging deviations, unlike summing squares, loses no precision.
+            shift, share = mean - self._mean, len(values) / (self.count + len(values))
+            mean = self._mean + shift * share
+            squares = self._squares + squares + shift.square() * self.count * share
+        self._mean, self._squares = mean, squares
+        self.count += len(values)
+
+    def result(self) -> tuple[Float[Tensor, "..."], Float[Tensor, "..."]]:
+        """The means and their standard errors. One row has a NaN error."""
+        if self.count == 1:
+            return self._mean, torch.full_like(self._mean, torch.nan)
+        return self._mean, (self._squares / (self.count * (self.count - 1))).sqrt()

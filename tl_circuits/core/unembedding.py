@@ -57,6 +57,14 @@ class Unembedding:
         """`b[ids]`, without reading the rest of `W_U`."""
         return self.raw_bias[ids] if self.norm.bias is None else self.raw_bias[ids] + self.columns(ids) @ self.norm.bias
 
+    def carried_back(self, g: Float[Tensor, "... vocab"]) -> Float[Tensor, "... d_model"]:
+        """`g W_U^T`, for `W_U` as it is stored."""
+        total, start = g.new_zeros(*g.shape[:-1], len(self.raw)), 0
+        for piece in self._pieces():
+            total += g[..., start : start + piece.shape[1]] @ piece.T
+            start += piece.shape[1]
+        return total
+
     def table(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """`x W_U` centred over the vocabulary, which the softmax cannot tell from uncentred."""
         product = self.linear(x)

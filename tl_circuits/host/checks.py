@@ -74,9 +74,9 @@ def vector_gap(
     return _worst(what, error, allowed, error / length.maximum(ours.flatten(2).norm(dim=-1)), real)
 
 
-def stream_gap(ours: Stream, theirs: Stream, real: Real) -> Gap:
-    """The end of a whole float32 pass, over which rounding has built up."""
-    return vector_gap("the final residual stream", ours, theirs, 1000 * FLOAT32_ROUNDING, real)
+def stream_gap(layer: int, ours: Stream, theirs: Stream, real: Real) -> Gap:
+    """Between two whole float32 passes, over which rounding has built up."""
+    return vector_gap(f"the stream after layer {layer}", ours, theirs, 250 * FLOAT32_ROUNDING, real)
 
 
 def pattern_errors(

@@ -43,7 +43,7 @@ def local_window(config: Any, layer: int) -> int | None:
 
 def turns_adjacent_pairs(config: Any) -> bool:
     """For the families where the bridge's config leaves this out."""
-    return _kind(config) in ("gptj", "codegen")
+    return _kind(config) in ("gptj", "codegen", "cohere")
 
 
 def step_option(name: str, step: int) -> dict[str, str | int]:

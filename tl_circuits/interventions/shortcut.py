@@ -15,7 +15,7 @@ from tl_circuits.core.attention import PerHead
 from tl_circuits.core.block import Block
 from tl_circuits.core.graph import LOGITS, Mlp, Reader
 from tl_circuits.core.norms import Stream
-from tl_circuits.host.checks import first_fault, stream_gap
+from tl_circuits.host.checks import stream_gap
 from tl_circuits.host.hooks import has_hooks
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import EVERY_PART
@@ -48,7 +48,7 @@ class Shortcut:
         for layer, block in enumerate(self._blocks):
             stream = self._record(layer, block, stream)
         self._final, self._scaled = stream, stream / run.view.final_norm.scale(stream)
-        self.is_faithful = first_fault([stream_gap(stream, run.final_stream(), run.batch.real)]) is None
+        self.is_faithful = not stream_gap(len(self._blocks) - 1, stream, run.final_stream(), run.batch.real).fails
 
     def _record(self, layer: int, block: Block, stream: Stream) -> Stream:
         attention, normed = block.attention, block.attention.norm(stream)

@@ -1,6 +1,6 @@
 """Many cases, each a set of changes, measured one at a time on a few rows at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -96,13 +96,24 @@ class Sweeper:
             on_case()
         return values
 
-    def sweep(self, cases: Sequence[Case], description: str) -> Swept:
-        measure, means = self.measure, TokenMean()
-        pieces = measure.pieces(_numbers_per_token(measure.view, measure.batch.length))
+    def _pieces(self, cases: Sequence[Case], description: str) -> Iterator[tuple[slice, Tensor]]:
+        pieces = self.measure.pieces(_numbers_per_token(self.measure.view, self.measure.batch.length))
         with progress(None, description, total=len(pieces) * len(cases)) as bar:
             for rows in pieces:
-                values = self._piece(cases, rows, bar.update)
-                means.add(torch.stack([values, values - values[0]]), measure.counted(rows))
+                yield rows, self._piece(cases, rows, bar.update)
+
+    def by_row(self, cases: Sequence[Case]) -> Float[Tensor, "1+case row"]:
+        """In float64 on the CPU, for a measure that has one number for each row. The unchanged pass is first."""
+        view = self.measure.view
+        values = torch.empty(1 + len(cases), len(self.measure.batch), dtype=view.dtype, device=view.device)
+        for rows, piece in self._pieces(cases, "Patching"):
+            values[:, rows] = piece[..., 0]
+        return values.cpu().double()
+
+    def sweep(self, cases: Sequence[Case], description: str) -> Swept:
+        measure, means = self.measure, TokenMean()
+        for rows, values in self._pieces(cases, description):
+            means.add(torch.stack([values, values - values[0]]), measure.counted(rows))
         (values, changes), errors = means.result()
         if not values.isfinite().all():
             raise CircuitsError(

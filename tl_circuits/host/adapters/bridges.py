@@ -84,6 +84,8 @@ class HuggingFaceAdapter(_BridgeAdapter):
         if (table := getattr(attention, "embed_positions", None)) is not None:
             sin, cos = self.take(table).chunk(2, dim=-1)
             return rotary_from_tables(cos, sin, 10000, adjacent)
+        if getattr(attention, "rotary_dim", None) and not hasattr(self.model, "rotary_emb"):
+            return Rotary(attention.rotary_dim, 10000, adjacent)
         module = unwrap(self.model.rotary_emb)
         # Some models keep one set of rates for each type of layer.
         prefix = "" if hasattr(module, "inv_freq") else f"{self._layer_type(layer)}_"

@@ -1,0 +1,36 @@
+"""Prompts for finding circuits. Each task gives clean prompts, corrupt ones, and what to measure."""
+
+import random
+from typing import Any
+
+Task = tuple[list[str], list[str], dict[str, Any]]
+
+NAMES = [
+    *("Mary", "John", "Tom", "James", "Dan", "Martin", "Amy", "Paul"),
+    *("Anna", "David", "Sarah", "Mark", "Lisa", "Peter", "Kate", "Jack"),
+]
+PLACES = ["store", "park", "school", "office", "garden", "station"]
+THINGS = ["drink", "book", "ball", "ring", "bag", "key"]
+NOUNS = ["key", "car", "book", "road", "farm", "song", "door", "boat", "girl", "bird", "game", "plan"]
+
+
+def indirect_object(n_pairs: int, seed: int = 0) -> Task:
+    """ "When Mary and John went to the store, John gave a drink to", against three other names."""
+    draw, clean, corrupt, receivers, givers = random.Random(seed), [], [], [], []
+    for number in range(n_pairs):
+        receiver, giver, *others = draw.sample(NAMES, 5)
+        sentence = "When {} and {} went to the " + draw.choice(PLACES) + ", {} gave a " + draw.choice(THINGS) + " to"
+        clean.append(sentence.format(*((receiver, giver) if number % 2 else (giver, receiver)), giver))
+        corrupt.append(sentence.format(*others))
+        receivers.append(f" {receiver}")
+        givers.append(f" {giver}")
+    return clean, corrupt, {"target": receivers, "versus": givers}
+
+
+def agreement(n_pairs: int, seed: int = 0) -> Task:
+    """ "The keys near the store" are, where "The key near the store" is."""
+    draw = random.Random(seed)
+    parts = [(draw.choice(NOUNS), draw.choice(["near", "behind", "by"]), draw.choice(PLACES)) for _ in range(n_pairs)]
+    clean = [f"The {noun}s {where} the {place}" for noun, where, place in parts]
+    corrupt = [f"The {noun} {where} the {place}" for noun, where, place in parts]
+    return clean, corrupt, {"target": " are", "versus": " is"}
