@@ -13,6 +13,13 @@ PLACES = ["store", "park", "school", "office", "garden", "station"]
 THINGS = ["drink", "book", "ball", "ring", "bag", "key"]
 NOUNS = ["key", "car", "book", "road", "farm", "song", "door", "boat", "girl", "bird", "game", "plan"]
 
+# The indirect-object circuit of Wang et al., "Interpretability in the Wild" (2022).
+PUBLISHED_HEADS = [
+    *("L9H9", "L9H6", "L10H0", "L9H0", "L9H7", "L10H1", "L10H2", "L10H6", "L10H10", "L11H2", "L11H9"),
+    *("L10H7", "L11H10", "L7H3", "L7H9", "L8H6", "L8H10"),
+    *("L5H5", "L5H8", "L5H9", "L6H9", "L0H1", "L0H10", "L3H0", "L2H2", "L4H11"),
+]
+
 
 def indirect_object(n_pairs: int, seed: int = 0) -> Task:
     """ "When Mary and John went to the store, John gave a drink to", against three other names."""

@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 from models import MAJOR, close, own_logits, random_tokens, skip_if_offline, token_losses
+from tasks import PUBLISHED_HEADS, indirect_object
 
 import tl_circuits as tlc
 from tl_circuits.core.batch import Batch
@@ -44,6 +45,42 @@ def test_gpt2s_induction_circuit():
     assert {(10, 7), (11, 10)} <= set(found.suppressors) and (
         rows.loc[["L10H7", "L11H10"], "ov_positivity"] < -0.99
     ).all()
+
+
+@pytest.mark.download
+def test_gpt2s_name_movers_show_in_one_run():
+    model, answer = pretrained(GPT2), {"target": " Mary", "versus": " John"}
+    prompt = "When Mary and John went to the store, John gave a drink to"
+    terms = tlc.expand_logits(model, prompt, position=-1, **answer).by("head")
+    processed = tlc.load(GPT2, device="cpu")
+    if MAJOR >= 4:
+        processed.enable_compatibility_mode(disable_warnings=True)
+    with torch.no_grad():
+        cache = processed.run_with_cache(prompt)[1]
+        stack = torch.cat(
+            [cache.stack_head_results(pos_slice=-1), torch.stack([cache["mlp_out", i][:, -1] for i in range(12)])]
+        )
+        theirs = cache.logit_attrs(stack, " Mary", " John", pos_slice=-1)
+    labels = [f"L{layer}H{head}" for layer in range(12) for head in range(12)] + [f"MLP{i}" for i in range(12)]
+    close(torch.stack([terms[label] for label in labels]).flatten(), theirs.flatten(), 1e-3)
+    assert tlc.term_sources(model, prompt, "* -> L9H9", position=-1, **answer).top(1)["source_token"][0] == " Mary"
+    scores = tlc.expand_attention(model, prompt, "L9H9", destination=-1).by("query")
+    lead = dict(zip(scores.labels, (scores.tensor[:, 0, 0, 2] - scores.tensor[:, 0, 0, 4]).tolist(), strict=True))
+    assert set(sorted(lead, key=lead.get)[-4:]) == {"L7H3", "L7H9", "L8H6", "L8H10"}
+    repeats = tlc.repeated_tokens(model, batch=2, length=20)
+    assert tlc.expand_attention(model, repeats, "L5H5", destination=-2).top(1)["term"][0] == "(MLP0, L4H11)"
+
+
+@pytest.mark.download
+def test_gpt2s_indirect_object_circuit_shows_in_two_runs():
+    model, (clean, corrupt, answer) = pretrained(GPT2), indirect_object(16)
+    direct = tlc.patch(model, clean, corrupt, **answer, into="logits").df.sort_values("effect")["node"]
+    assert set(direct[-3:]) == {"L9H9", "L9H6", "L10H0"} and set(direct[:2]) == {"L10H7", "L11H10"}
+    graph = tlc.trace(model, clean, corrupt, **answer)
+    heads = [node for node in graph.nodes.top(157)["node"] if node.startswith("L")]
+    assert len(set(heads[:26]) & set(PUBLISHED_HEADS)) >= 20
+    assert graph.df.query("source == 'embed'")["effect"].sum() == pytest.approx(graph.total, abs=1e-4)
+    assert graph.paths.df["path"][0] == "embed -> MLP0 -> L9H9.V -> logits"
 
 
 @pytest.mark.download

@@ -39,7 +39,7 @@ class Gap:
     fails: Bool[Tensor, ""]
 
     def __str__(self) -> str:
-        size = float(self.size)
+        size = self.size.item()
         if size != size or size == torch.inf:
             return f"{self.what} holds NaN or infinity"
         percent = f"{100 * size:,.0f}" if size >= 0.1 else f"{100 * size:.2g}"

@@ -103,7 +103,8 @@ class _Probe:
         return self.mlp(layer, as_neurons=True)
 
     def embed(self, layer: int) -> Iterator[Gap]:
-        if layer == 0 and self.view.heads.n_layers:
+        if self.view.heads.n_layers:
+            self.view.first_norm(self._get("resid_pre", 0))  # Tables read tokens through it, so it must be there.
             yield vector_gap("the embedding", self.view.embed(self.tokens), self._get("resid_pre", 0), FLOAT32_ROUNDING)
 
     def unembed(self, layer: int) -> Iterator[Gap]:

@@ -7,7 +7,7 @@ at their ends.
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import count
 
 import torch
@@ -16,10 +16,17 @@ from torch import Tensor
 
 from tl_circuits.core.attention import Attention, PerHead
 from tl_circuits.core.graph import LOGITS, Node, Reader
-from tl_circuits.core.heads import Head
+from tl_circuits.core.heads import Head, by_layer
 from tl_circuits.core.norms import Norm, Stream
 from tl_circuits.core.positions import Mask, check_mask, check_within, mask_for_length
 from tl_circuits.interventions.replacements import Replacement, Site, head_mask
+
+
+@lru_cache(maxsize=1024)  # A sweep over circuits meets the same long lists of sources again and again.
+def _by_site(sources: tuple[Node, ...]) -> dict[Site, tuple[int, ...]]:
+    heads = by_layer(source for source in sources if isinstance(source, Head))
+    others = {Site.of(source): () for source in sources if not isinstance(source, Head)}
+    return others | {Site("z", layer): tuple(indices) for layer, indices in heads.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +43,7 @@ class Change:
     @cached_property
     def sites(self) -> dict[Site, tuple[int, ...]]:
         """Each site that it replaces, and which of the heads there."""
-        heads: dict[Site, list[int]] = {Site.of(source): [] for source in self.sources}
-        for source in self.sources:
-            if isinstance(source, Head):
-                heads[Site.of(source)].append(source.head)
-        return {site: tuple(sorted(indices)) for site, indices in heads.items()}
+        return _by_site(self.sources)
 
     @property
     def depends_on_position(self) -> bool:
@@ -120,7 +123,7 @@ class Ledger:
 
     def _shift_before_norm(self, site: Site, changes: list[Change]) -> Stream:
         real, is_heads = self.written[site], site.activation == "z"
-        heads = sorted({head for change in changes for head in change.sites[site]})
+        heads = {head for change in changes for head in change.sites[site]}
         if len(changes) == 1 and (not is_heads or 2 * len(heads) > real.shape[2]):
             whole = self._whole_site(site, changes[0])
             spared = [head for head in range(real.shape[2]) if head not in heads] if is_heads else []
@@ -131,7 +134,9 @@ class Ledger:
         seen = real
         for change in changes:
             seen = change.applied(site, seen)
-        return _through_heads(seen - real, self.attention(site.layer).raw_W_O, heads) if is_heads else seen - real
+        return (
+            _through_heads(seen - real, self.attention(site.layer).raw_W_O, sorted(heads)) if is_heads else seen - real
+        )
 
     def _site_shift(self, site: Site, changes: list[Change]) -> Stream:
         """How much more the writers at one site add to the stream, as these changes have it."""

@@ -56,6 +56,16 @@ def _numbers_per_token(view: View, length: int) -> int:
 
 
 @dataclass(frozen=True)
+class _Prepared:
+    """What every case on one piece shares."""
+
+    rows: slice
+    replacement: Replacement
+    first_changed: int
+    runner: Shortcut | Replay
+
+
+@dataclass
 class Sweeper:
     """`source` is one replacement for every row, or the rows to resample from."""
 
@@ -64,23 +74,26 @@ class Sweeper:
     positions: Bool[Tensor, "batch seq"] | None = None
     source_feels_hooks: bool = False
     inputs: Batch | None = None  # The rows to run, if not those that the measure was made for.
+    _last: _Prepared | None = None  # A search sweeps the same rows many times.
 
-    def _replacement(self, cases: Sequence[Case], rows: slice) -> tuple[Replacement, int]:
-        """For these rows, with the first position at which it can change anything."""
-        view, batch = self.measure.view, self.measure.batch[rows]
-        first = 0 if self.positions is None else int(self.positions[rows].any(0).long().argmax())
-        if isinstance(self.source, Replacement):
-            return self.source, first
+    def _prepare(self, cases: Sequence[Case], rows: slice) -> _Prepared:
         sites = list(dict.fromkeys(site for case in cases for change in case.changes for site in change.sites))
-        with nullcontext() if self.source_feels_hooks else suspended(view.model):
-            replacement = Replacement.resampled(Run(view, self.source, rows=rows), sites)
-        return replacement, max(first, shared_prefix(batch, self.source[rows]))
+        if self._last and self._last.rows == rows and self._last.replacement.values.keys() >= set(sites):
+            return self._last
+        self._last = None
+        view, source = self.measure.view, self.source
+        first = 0 if self.positions is None else int(self.positions[rows].any(0).long().argmax())
+        if isinstance(source, Batch):
+            first = max(first, shared_prefix(self.measure.batch[rows], source[rows]))
+            with nullcontext() if self.source_feels_hooks else suspended(view.model):
+                source = Replacement.resampled(Run(view, source, rows=rows), sites)
+        self._last = _Prepared(rows, source, first, _runner(Run(view, self.inputs or self.measure.batch, rows=rows)))
+        return self._last
 
     def _piece(self, cases: Sequence[Case], rows: slice, on_case: Callable[[], object]) -> Tensor:
         """Values [1 + case, row, n], the unchanged pass's first."""
-        measure, batch = self.measure, self.measure.batch[rows]
-        replacement, first_changed = self._replacement(cases, rows)
-        runner = _runner(Run(measure.view, self.inputs or measure.batch, rows=rows))
+        measure, batch, prepared = self.measure, self.measure.batch[rows], self._prepare(cases, rows)
+        replacement, first_changed, runner = prepared.replacement, prepared.first_changed, prepared.runner
         first_scored = measure.first_scored(rows)
         covered = batch.real if self.positions is None else self.positions[rows]
         places = torch.arange(batch.length, device=covered.device)

@@ -1,6 +1,7 @@
 """Two runs of some pairs of rows, as one linear map from the difference in the embedding to that in the measure."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -119,12 +120,22 @@ class Difference:
         gaps = [stream_gap(layer, a, b, both.real) for layer, (a, b) in enumerate(zip(ours, theirs, strict=True))]
         return gaps + output_gaps
 
+    def release(self) -> None:
+        """Free its memory before the next piece takes as much, though a loop still names it."""
+        vars(self).clear()
+
     def effects_into(self, node: Node, g: AtReaders, *, by_position: bool = False) -> Tensor:
         """[batch, reader, source], or with a last axis of positions, for readers as deep as `node`."""
         written = self.written[:, : self.wiring.n_writers_before(node)]
         if by_position:
             return einsum(g, written, "batch reader seq d, batch source seq d -> batch reader source seq")
         return g.flatten(2) @ written.flatten(2).mT
+
+    @cached_property
+    def via_first_mlp(self) -> Stream | None:
+        """What the embedding's difference becomes through the first MLP alone. Most large paths begin so."""
+        mlp = self._block(0).mlp
+        return None if mlp is None else self._mlp_rules[0].forward(mlp, self.written[:, 0])
 
     def back_through(self, node: Head | Mlp, g: Stream) -> tuple[list[Reader], AtReaders]:
         """This node's readers, and `g` carried from its output to each."""

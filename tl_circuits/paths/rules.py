@@ -156,11 +156,20 @@ class MlpRule:
         self.neuron_difference = delta(neurons)
         self._input_norm, self._output_norm = NormRule(mlp.norm, streams), NormRule(mlp.output_norm, summed)
 
+    def forward(self, mlp: FeedForward, difference: Stream) -> Stream:
+        """The part of the output's difference that comes from this part of the input's."""
+        body, normed = _neurons_of(mlp), self._input_norm.forward(difference)
+        if body.gate is None or self._gate is None:
+            neurons = normed @ body.up.W * self._slope
+        else:
+            neurons = normed @ body.gate.W * self._slope + normed @ body.up.W * self._gate
+        return self._output_norm.forward(neurons @ body.down.W)
+
     def back_to_neurons(self, mlp: FeedForward, g: Stream) -> Neurons:
         return self._output_norm.back(g) @ _neurons_of(mlp).down.W.T
 
     def back_from_neurons(self, mlp: FeedForward, g: Neurons) -> Stream:
         body = _neurons_of(mlp)
-        if body.gate is None:
+        if body.gate is None or self._gate is None:
             return self._input_norm.back((g * self._slope) @ body.up.W.T)
         return self._input_norm.back((g * self._slope) @ body.gate.W.T + (g * self._gate) @ body.up.W.T)

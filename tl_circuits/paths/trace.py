@@ -1,5 +1,6 @@
 """The difference between two runs, divided exactly among all the edges. `rules.py` has the mathematics."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -44,27 +45,41 @@ def _numbers_per_token(view: View, length: int) -> int:
     return 3 * len(view.wiring.writers()) * view.d_model + 4 * len(view.heads.all()) * length
 
 
+def differences(
+    measure: Answer | UsersMetric, corrupt: Batch, *, by_position: bool = False
+) -> Iterator[tuple[slice, Difference]]:
+    """A few pairs at a time. After the last, it refuses runs that the weights don't explain."""
+    view, length = measure.view, measure.batch.length
+    per_token = _numbers_per_token(view, length) + (6 * sum(_source_counts(view)) if by_position else 0)
+    remedy = "Shorten the prompts, or leave by_position out." if by_position else "Shorten the prompts."
+    check_fits("Tracing one pair", length * per_token * view.dtype.itemsize, view.device, remedy)
+    # In half precision a block that has been read is a float32 copy, so only one is kept.
+    block, gaps = lru_cache(maxsize=1 if view.is_half else None)(view.block), []
+    for rows in progress(measure.pieces(per_token), "Tracing"):
+        difference = Difference(measure, corrupt, rows, block)
+        gaps += difference.gaps
+        yield rows, difference
+        difference.release()
+    refuse_unless_close(gaps, "the effects would not add up")
+
+
+def _source_counts(view: View) -> list[int]:
+    return [view.wiring.n_writers_before(reader.node) for reader in view.wiring.readers()]
+
+
 class _Totals:
     """Means over the pairs, gathered a piece at a time."""
 
     def __init__(self, measure: Answer | UsersMetric, corrupt: Batch, by_position: bool, n_paths: int) -> None:
-        view, length = measure.view, measure.batch.length
-        self.measure, self.corrupt, self.by_position, self.n_paths = measure, corrupt, by_position, n_paths
+        self.measure, self.by_position, self.n_paths = measure, by_position, n_paths
         self.values, self.edges, self.nodes, self.neurons, self.paths = (RowMean() for _ in range(5))
         self.candidates: list[Path] = []
-        counts = [view.wiring.n_writers_before(reader.node) for reader in view.wiring.readers()]
-        self._sources = torch.cat([torch.arange(count, device=CPU) for count in counts]).to(view.device)
-        # In half precision a block that has been read is a float32 copy, so only one is kept.
-        self._block = lru_cache(maxsize=1 if view.is_half else None)(view.block)
-        per_token = _numbers_per_token(view, length) + 4 * len(self._sources) * by_position
-        remedy = "Shorten the prompts." + " Or leave by_position out." * by_position
-        check_fits("Tracing one pair", length * per_token * view.dtype.itemsize, view.device, remedy)
-        pieces = measure.pieces(per_token)
-        gaps = [gap for rows in progress(pieces, "Tracing") for gap in self._add(rows, is_only=len(pieces) == 1)]
-        refuse_unless_close(gaps, "the effects would not add up")
+        sources = [torch.arange(count, device=CPU) for count in _source_counts(measure.view)]
+        self._sources = torch.cat(sources).to(measure.view.device)
+        for _, difference in differences(measure, corrupt, by_position=by_position):
+            self._add(difference, is_only=len(difference.written) == len(corrupt))
 
-    def _add(self, rows: slice, *, is_only: bool) -> list[Any]:
-        difference = Difference(self.measure, self.corrupt, rows, self._block)
+    def _add(self, difference: Difference, *, is_only: bool) -> None:
         edges, neurons = difference.backward(by_position=self.by_position)
         nodes = edges.new_zeros(len(edges), difference.written.shape[1], *edges.shape[2:])
         clean, corrupt = difference.values
@@ -78,7 +93,6 @@ class _Totals:
             found = largest_paths(difference, self.n_paths, self.n_paths if is_only else 2 * self.n_paths)
             self.candidates = list(found)
             self.paths.add(torch.stack(list(found.values()), 1))
-        return difference.gaps
 
     def result(self, means: RowMean) -> tuple[Tensor, Tensor]:
         mean, error = means.result()
@@ -126,7 +140,7 @@ def _paths(totals: _Totals) -> PathEffects:
     )
 
 
-def traced(measure: Answer | UsersMetric, corrupt: Batch, *, by_position: bool = False, n_paths: int = 0) -> Graph:
+def _graph(measure: Answer | UsersMetric, corrupt: Batch, *, by_position: bool, n_paths: int) -> Graph:
     view, clean = measure.view, measure.batch
     totals = _Totals(measure, corrupt, by_position, n_paths)
     (values, value_errors), (edges, edge_errors) = totals.result(totals.values), totals.result(totals.edges)
@@ -192,4 +206,4 @@ def trace(
     view = read_for_trace(model, "trace")
     clean_rows, corrupt_rows = read_pairs(view, clean, corrupt)
     measure = chosen_measure(view, clean_rows, target, versus, metric)
-    return traced(measure, corrupt_rows, by_position=by_position, n_paths=n_paths)
+    return _graph(measure, corrupt_rows, by_position=by_position, n_paths=n_paths)

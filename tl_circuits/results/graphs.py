@@ -99,12 +99,12 @@ class Graph(Scores):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Curve(Table):
-    """`faithfulness` by the number of `edges` kept, on the held-out pairs and on those that chose the edges."""
+    """`faithfulness` by the number of `edges` kept, on the held-out pairs."""
 
     def plot(self) -> Any:
-        series = {"held-out pairs": self._frame["faithfulness"], "choosing pairs": self._frame["when_choosing"]}
+        series = {"held-out pairs": self._frame["faithfulness"]}
         figure = charts.lines(self._frame["edges"], {"faithfulness": series}, title=self.title, x_title="edges kept")
-        return figure.update_traces(mode="lines+markers").update_xaxes(type="log").update_layout(height=380)
+        return figure.update_traces(mode="lines+markers", error_y={"array": self._frame["standard_error"]})
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -112,7 +112,7 @@ class Circuit(Table):
     """A set of `edges`, with a row for each and its traced effect. It is true if it keeps the share that was asked.
 
     `faithfulness` is `(kept - corrupt) / (clean - corrupt)` on held-out pairs, with every other edge ablated.
-    `control` is the same for a random set of as many edges. `heads` and `mlps` are its nodes, largest first.
+    `control` is the same for a random set of as many other edges. `heads` and `mlps` are its nodes, largest first.
     """
 
     edges: list[Edge]

@@ -1,32 +1,73 @@
 """Which edges a circuit of a given size should have, judged by their traced effects."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
 from tl_circuits.core.graph import Edge, Wiring
 
 Indices = NDArray[np.int64]
+Effects = NDArray[np.float64]
 
 # Many small edges work against the answer, and by size alone they would crowd out the small ones that help. But a
-# circuit that hides a large one explains nothing, so those are kept at every size.
+# circuit that hides a large one explains nothing, so the nodes that work most against it are kept at every size.
 _WEIGHT_AGAINST = 0.25
-_LARGE_SHARE = 0.1  # Of the whole difference, for a node.
+_LARGE_SHARE = 0.1  # Of the whole difference.
 _MOST_PROTECTED = 8
 
 
-class Ranking:
-    """`effects` are in the order of `Wiring.edges`, and signed so that positive helps the answer."""
+@dataclass(frozen=True)
+class Evidence:
+    """Sums over some pairs, for each edge. Effects are signed so that positive helps the answer."""
 
-    def __init__(self, wiring: Wiring, effects: NDArray[np.floating]) -> None:
+    n_pairs: int
+    effects: Effects
+    helpful: Effects  # Of the positive effects alone.
+    squares: Effects
+
+    @classmethod
+    def of(cls, by_pair: Effects) -> "Evidence":
+        return cls(len(by_pair), by_pair.sum(0), by_pair.clip(min=0).sum(0), np.square(by_pair).sum(0))
+
+    def __add__(self, other: "Evidence") -> "Evidence":
+        sums = self.effects + other.effects, self.helpful + other.helpful, self.squares + other.squares
+        return Evidence(self.n_pairs + other.n_pairs, *sums)
+
+    @property
+    def mean(self) -> Effects:
+        return self.effects / self.n_pairs
+
+    @property
+    def standard_error(self) -> Effects:
+        variance = (self.squares / self.n_pairs - self.mean**2).clip(min=0)
+        return np.sqrt(variance / (self.n_pairs - 1 or np.nan))
+
+
+class EdgeIndex:
+    """Every edge, with its ends as numbers: the writers in order from the embedding, and then the logits."""
+
+    def __init__(self, wiring: Wiring) -> None:
         self.edges: list[Edge] = wiring.edges()
-        self.effects, self.n_nodes = effects, len(wiring.writers()) + 1  # The logits are the last node.
         number = {node: index for index, node in enumerate(wiring.writers())}
+        self.n_nodes = len(number) + 1
         self.sources = np.array([number[edge.source] for edge in self.edges])
-        self.targets = np.array([number.get(edge.target, self.n_nodes - 1) for edge in self.edges])
-        self.node_effects = np.bincount(self.sources, effects, self.n_nodes)
-        self._order = np.argsort(-np.where(effects > 0, effects, -_WEIGHT_AGAINST * effects), kind="stable")
+        self.targets = np.array([number.get(edge.target, len(number)) for edge in self.edges])
+
+    def named(self, indices: Indices) -> list[Edge]:
+        return [self.edges[index] for index in indices]
+
+
+class Ranking:
+    def __init__(self, index: EdgeIndex, evidence: Evidence) -> None:
+        self.sources, self.targets, self.n_nodes = index.sources, index.targets, index.n_nodes
+        self.effects = evidence.mean
+        self.node_effects = np.bincount(self.sources, self.effects, self.n_nodes)
+        # An edge that helps some pairs is needed for their like, even if it averages to nothing.
+        worth = np.maximum(evidence.helpful, -_WEIGHT_AGAINST * evidence.effects)
+        self._order = np.argsort(-worth, kind="stable")
         against = np.argsort(self.node_effects)[:_MOST_PROTECTED]
-        against = against[self.node_effects[against] < -_LARGE_SHARE * self.node_effects[0]]
+        against = against[self.node_effects[against] < -_LARGE_SHARE * abs(self.node_effects[0])]
         self._protected = np.array([edge for node in against for edge in self._route_through(node)], dtype=np.int64)
 
     def _strongest(self, ends: Indices, node: int) -> int:

@@ -1,0 +1,163 @@
+"""Patching, tracing and finding circuits, beside TransformerLens 4. Each peer's answer is checked against ours."""
+
+from argparse import Namespace
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import torch
+from harness import compared, main, measure, race
+from tasks import PUBLISHED_HEADS, agreement, indirect_object
+from torch import Tensor
+from transformer_lens import patching
+from transformer_lens.tools.analysis import attribution_patching
+from weights import gpt2
+
+import tl_circuits as tlc
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HEADS = [(layer, head) for layer in range(12) for head in range(12)]
+
+
+def _task(options: Namespace, n_pairs: int) -> tuple[Any, Tensor, Tensor, dict[str, Tensor]]:
+    """GPT-2, with that many pairs of 15 tokens."""
+    model, (clean, corrupt, answer) = gpt2(options).eval(), indirect_object(n_pairs)
+    ids = {name: model.to_tokens(tokens, prepend_bos=False)[:, 0] for name, tokens in answer.items()}
+    return model, model.to_tokens(clean), model.to_tokens(corrupt), ids
+
+
+def _difference(logits: Tensor, target: Tensor, versus: Tensor) -> Tensor:
+    return (logits[:, -1].gather(1, target[:, None]) - logits[:, -1].gather(1, versus[:, None])).mean()
+
+
+def patch_heads(options: Namespace) -> dict[str, Any]:
+    model, clean, corrupt, answer = _task(options, 16)
+
+    def theirs() -> Tensor:
+        cache = model.run_with_cache(corrupt)[1]
+        return patching.get_act_patch_attn_head_out_all_pos(model, clean, cache, partial(_difference, **answer))
+
+    ours = measure(lambda: tlc.patch(model, clean, corrupt, **answer, nodes=HEADS), options.device)
+    peer = measure(theirs, options.device)
+    torch.testing.assert_close(ours.value.clean - ours.value.tensor, peer.value.flatten(), atol=1e-3, rtol=0)
+    return compared(ours, peer)
+
+
+def patch_positions(options: Namespace) -> dict[str, Any]:
+    """One head in every other layer, at every position. The peer would take half an hour over all 144."""
+    model, clean, corrupt, answer = _task(options, 16)
+    heads = [(layer, 9) for layer in (0, 2, 4, 7, 9, 11)]
+    cells = pd.DataFrame([(layer, p, h) for layer, h in heads for p in range(15)], columns=["layer", "pos", "head"])
+
+    def theirs() -> Tensor:
+        arguments = model, clean, model.run_with_cache(corrupt)[1], partial(_difference, **answer)
+        return patching.get_act_patch_attn_head_out_by_pos(*arguments, index_axis_names=None, index_df=cells)
+
+    ours = measure(lambda: tlc.patch(model, clean, corrupt, **answer, nodes=heads, by_position=True), options.device)
+    peer = measure(theirs, options.device)
+    torch.testing.assert_close(ours.value.clean - ours.value.tensor.flatten(), peer.value.flatten(), atol=1e-3, rtol=0)
+    return compared(ours, peer)
+
+
+def many_prompts(options: Namespace) -> dict[str, Any]:
+    """2,000 prompts of 6 tokens, whose logits would take 2.4 GB."""
+    model = gpt2(options)
+    clean, corrupt = torch.randint(50_000, (2, 2000, 6), device=options.device)
+    return {"patch": measure(lambda: tlc.patch(model, clean, corrupt, target=7, nodes=HEADS[-2:]), options.device)}
+
+
+def trace(options: Namespace) -> dict[str, Any]:
+    model, clean, corrupt, answer = _task(options, 80)
+    few = {name: ids[:8] for name, ids in answer.items()}
+    ours, pathless, forward = race(
+        lambda: tlc.trace(model, clean[:8], corrupt[:8], **few),
+        lambda: tlc.trace(model, clean[:8], corrupt[:8], **few, n_paths=0),
+        lambda: model(clean[:8]),
+        device=options.device,
+    )
+    many = measure(lambda: tlc.trace(model, clean, corrupt, **answer), options.device)
+    metric = partial(_difference, **{name: ids[:1] for name, ids in answer.items()})  # It is given one row at a time.
+    edges = attribution_patching.EdgeAttributionConfig(granularity="edge")
+    theirs = partial(attribution_patching.attribution_patch, model, clean[:8], corrupt[:8], metric, edges)
+    return compared(ours, measure(torch.enable_grad()(theirs), options.device)) | {
+        "without paths": pathless,
+        "forward passes": round(ours.seconds / forward.seconds, 1),
+        "80 pairs": many,
+        "times the time": round(many.seconds / ours.seconds, 1),
+    }
+
+
+def memory(options: Namespace) -> dict[str, Any]:
+    model, smol = gpt2(options), tlc.load(SMOL, device=options.device)
+    long, (clean, corrupt) = torch.randint(50_000, (1, 1000)), torch.randint(49_000, (2, 16, 32))
+    tlc.virtual_weights(smol, "L0H0", "L1H0", "K")
+    calls = {
+        "expand_logits": lambda: tlc.expand_logits(model, long, position=-1),
+        "term_sources": lambda: tlc.term_sources(model, long, "* -> L9H9", position=-1),
+        "expand_attention": lambda: tlc.expand_attention(model, long, "L11H0", destination=-1),
+        "trace on SmolLM2": lambda: tlc.trace(smol, clean, corrupt, target=7),
+    }
+    return {name: measure(call, options.device) for name, call in calls.items()}
+
+
+def agreement_with_patching(options: Namespace) -> dict[str, Any]:
+    """Whether `trace` finds the published heads, and foretells what really patching its 80 largest edges does."""
+    model, clean, corrupt, answer = _task(options, 16)
+    graph, real = tlc.trace(model, clean, corrupt, **answer, n_paths=0), {}
+    heads, edges = [node for node in graph.nodes.top(157)["node"] if node.startswith("L")], graph.top(80)
+    for (target, kind), rows in edges.fillna({"kind": ""}).groupby(["target", "kind"]):
+        patched = tlc.patch(model, clean, corrupt, **answer, nodes=list(rows["source"]), into=target, kind=kind or None)
+        real |= dict(zip(rows.index, patched.tensor.tolist(), strict=True))
+    return {
+        "published among the 26 largest": len(set(heads[:26]) & set(PUBLISHED_HEADS)),
+        "correlation": round(np.corrcoef(edges["effect"], [real[row] for row in edges.index])[0, 1], 3),
+    }
+
+
+def _circuit(model: Any, task: Any, device: str) -> str:
+    found = measure(lambda: tlc.find_circuit(model, task[0], task[1], **task[2]), device)
+    circuit = found.value
+    share = f"{circuit.faithfulness:.2f} ± {circuit.standard_error:.2f}, control {circuit.control:.2f}"
+    return f"{circuit.title}: {share}; heads {circuit.heads[:4]}; {found}"
+
+
+def find_circuit(options: Namespace) -> dict[str, Any]:
+    model = tlc.load("gpt2", device=options.device)
+    return {f"prompts {seed}": _circuit(model, indirect_object(32, seed), options.device) for seed in range(3, 6)}
+
+
+def other_circuits(options: Namespace) -> dict[str, Any]:
+    found = {}
+    for name, tasks in (
+        ("gpt2", [agreement]),
+        ("EleutherAI/pythia-70m", [agreement, indirect_object]),
+        (SMOL, [agreement, indirect_object]),
+    ):
+        model = tlc.load(name, device=options.device)
+        found |= {f"{name}, {task.__name__}": _circuit(model, task(16), options.device) for task in tasks}
+    return found
+
+
+def checks(options: Namespace) -> dict[str, Any]:
+    """What the check of the model adds to the two quickest benchmarks. On any other it is the same time."""
+    model, found = gpt2(options), {}
+
+    def unchecked(call: Any) -> Any:
+        with patch("tl_circuits.host.support._faults", return_value={}):
+            return call()
+
+    calls = {
+        "composition": partial(tlc.composition, model, "K"),
+        "ov_eigenvalues": partial(tlc.ov_eigenvalues, model, embedding="plain"),
+    }
+    for name, call in calls.items():
+        checked, bare = race(call, partial(unchecked, call), device=options.device, rounds=9)
+        found[name] = f"{checked.seconds:.3f} s against {bare.seconds:.3f} s: {checked.seconds / bare.seconds - 1:+.1%}"
+    return found
+
+
+if __name__ == "__main__":
+    speed = patch_heads, patch_positions, many_prompts, trace, memory, checks
+    main({case.__name__: case for case in (*speed, agreement_with_patching, find_circuit, other_circuits)}, __doc__)
