@@ -41,8 +41,8 @@ def read_for_trace(model: Any, analysis: str) -> View:
 
 
 def _numbers_per_token(view: View, length: int) -> int:
-    """Every writer's difference, as much again for the rules and the search, and each layer's patterns."""
-    return 3 * len(view.wiring.writers()) * view.d_model + 4 * len(view.heads.all()) * length
+    """Every writer's difference, several times as much for the rules and the search, and each layer's patterns."""
+    return 9 * len(view.wiring.writers()) * view.d_model // 2 + 4 * len(view.heads.all()) * length
 
 
 def differences(
