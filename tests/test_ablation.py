@@ -169,11 +169,7 @@ def test_a_shared_key_edge_respects_left_padding(host):
     tokens = random_tokens(model, batch=1)
     mask = (torch.arange(11) >= 3)[None].long()
     with tlc.ablate_edge(model, "L0H1", "L1H3", "K"):
-        if (MAJOR, host) == (3, "native"):
-            with pytest.raises(tlc.CircuitsError, match="left padding"):
-                model(tokens, attention_mask=mask)
-        else:
-            close(model(tokens, attention_mask=mask)[:, 3:], model(tokens[:, 3:]), 1e-4)
+        close(model(tokens, attention_mask=mask)[:, 3:], model(tokens[:, 3:]), 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,22 @@ def test_a_pass_that_is_cut_short_does_not_reach_the_next(host):
     assert torch.equal(model(tokens), clean) and n_hooks(model) == count
 
 
+@pytest.mark.skipif("hooked" not in HOSTS, reason="a bridge's pass always begins at the embedding")
+def test_a_pass_that_begins_with_a_stream_is_cut_or_refused():
+    model = random_model(3, host="hooked")
+    tokens = random_tokens(model)
+    cache = model.run_with_cache(tokens)[1]
+    with tlc.ablate_edge(model, "embed", ["L0H1", "L2H0"], "K"):
+        close(model(cache["resid_pre", 0], start_at_layer=0), model(tokens))
+        edit = "blocks.0.hook_resid_pre", lambda x, hook: x + x.flip(-1)
+        with model.hooks([edit]), pytest.raises(tlc.CircuitsError, match="layer 0.* differs"):
+            model(cache["resid_pre", 0], start_at_layer=0)
+    with tlc.ablate(model, "L0H0", freeze_patterns=tokens):
+        model(tokens)
+        with pytest.raises(tlc.CircuitsError, match="whole passes"):
+            model(cache["resid_pre", 0], start_at_layer=0)
+
+
 def test_frozen_patterns_compose_with_cuts_of_shared_keys_and_values(host):
     model = random_model(host=host, n_key_value_heads=2)
     tokens = random_tokens(model)
@@ -157,15 +173,17 @@ def test_frozen_patterns_compose_with_cuts_of_shared_keys_and_values(host):
 @pytest.mark.skipif(MAJOR < 3, reason="it needs a bridge")
 @pytest.mark.parametrize("family", ["GPT-2", "Gemma 3"])
 def test_generating_with_a_cache_is_right_or_refused(family):
-    from families import bridge
+    from families import bridge, hooked
 
-    model, prompt = bridge(family), torch.arange(1, 8)[None]
+    # With current transformers, a 3.9 bridge loses its cache between steps, ablated or not.
+    model, prompt = bridge(family) if MAJOR > 3 else hooked(family, processed=False), torch.arange(1, 8)[None]
 
     def generated(cached):
         options = {"do_sample": False, "stop_at_eos": False, "verbose": False}
         return model.generate(prompt, max_new_tokens=8, use_past_kv_cache=cached, **options).tolist()
 
     plain = generated(True)
+    assert plain == generated(False)
     for ablation, works in (
         (tlc.ablate(model, ["MLP0", "L1H1"]), True),
         (tlc.ablate_edge(model, ["MLP0", "MLP1"], "logits"), True),

@@ -154,6 +154,24 @@ def test_each_family_raw_processed_and_in_half_precision(name, monkeypatch):
 
 
 @pytest.mark.download
+@pytest.mark.parametrize("name", [PYTHIA, SMOL])
+def test_rounding_in_a_published_model_is_not_taken_for_a_misreading(name, monkeypatch):
+    """Pythia's attention scores are so large that two float32 passes of it differ in the third decimal."""
+    model, (clean, corrupt, answer) = pretrained(name), indirect_object(2)
+    graph, last = tlc.trace(model, clean, corrupt, **answer, n_paths=1), (model.cfg.n_layers - 1, 0)
+    assert graph.df.query("source == 'embed'")["effect"].sum() == pytest.approx(graph.total, abs=1e-3)
+    monkeypatch.setattr("tl_circuits.paths.frozen._HELD_PATTERNS", 0)
+    terms = tlc.expand_logits(model, clean, position=-1, **answer).tensor
+    assert terms.sum(0).mean().item() == pytest.approx(graph.clean, abs=0.02)
+    assert tlc.expand_attention(model, clean, last, destination=-1).tensor.isfinite().all()
+    with tlc.ablate_except(model, [], reference=corrupt), torch.no_grad():
+        ablated = model(clean)[:, -1].log_softmax(-1)
+    close(ablated, model(corrupt)[:, -1].log_softmax(-1), 0.02)
+    with tlc.ablate(model, last), pytest.raises(tlc.CircuitsError, match="would not add up"):
+        tlc.expand_logits(model, clean, position=-1)
+
+
+@pytest.mark.download
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [PYTHIA])
 def test_a_report_on_a_model_with_mlps(name):

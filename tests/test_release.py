@@ -111,7 +111,6 @@ def breaks(released, current, where=""):
         yield f"{where} was {released}, and is {current}"
 
 
-@pytest.mark.contract
 def test_nothing_released_has_gone_or_changed():
     assert list(breaks(json.loads(RELEASE.read_text("utf-8")), surface())) == []
     assert issubclass(tlc.CircuitsError, ValueError) and tlc.Head(1, 2) == (1, 2)

@@ -99,8 +99,10 @@ def test_each_edge_and_path_equals_enumeration(host, in_pieces, monkeypatch):
         assert (path.effect, path.standard_error) == pytest.approx(
             (by_name[path.path].mean(), by_name[path.path].sem()), abs=1e-9
         )
-    largest = sorted(by_name, key=lambda name: -abs(by_name[name].mean()))[:10]
-    assert list(graph.paths.df["path"])[: 3 if in_pieces else 10] == largest[: 3 if in_pieces else 10]
+    # Twice as many as were asked for are found on the first piece, which is every other row.
+    first_piece = slice(None, None, 2 if in_pieces else 1)
+    candidates = sorted(by_name, key=lambda name: -abs(by_name[name][first_piece].mean()))[:20]
+    assert list(graph.paths.df["path"]) == sorted(candidates, key=lambda name: -abs(by_name[name].mean()))[:10]
 
 
 def check_conserved(graph, total, tolerance):

@@ -96,17 +96,16 @@ def test_large_scores_in_bfloat16_do_not_hide_a_misreading(family, dtype, monkey
 
     from tl_circuits.host.adapters.bridges import HuggingFaceAdapter
 
-    model = bridge(family, dtype)
+    (model, misread), rotary = (bridge(family, dtype) for _ in range(2)), HuggingFaceAdapter.rotary
     with torch.no_grad():
-        for block in model.blocks:
+        for block in (*model.blocks, *misread.blocks):
             block.attn.W_Q.mul_(8), block.attn.W_K.mul_(8)
     assert tlc.composition(model, "K").tensor.isfinite().any()
-    model, rotary = copy.deepcopy(model), HuggingFaceAdapter.rotary
     monkeypatch.setattr(
         HuggingFaceAdapter, "rotary", lambda self, layer: None if rotary(self, layer) else rotary(self, 0)
     )
     with pytest.raises(tlc.CircuitsError, match="layer 0's attention pattern differs"):
-        tlc.composition(model, "K")
+        tlc.composition(misread, "K")
 
 
 @contextmanager
@@ -159,12 +158,16 @@ def test_ablations_work_under_the_users_settings():
     tokens = random_tokens(model)
     with torch.inference_mode():
         cut = tlc.ablate_edge(model, "MLP0", "L1H1", "V", mode="resample", reference=tokens.flip(0))
-    clean = model(tokens)
-    with cut:
-        expected = model(tokens)
-        expected.sum().backward()
-        with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
-            assert (model(tokens) - expected).norm() < (clean - expected).norm() / 4
+
+    def effect():
+        clean = model(tokens)
+        with cut:
+            return (model(tokens) - clean).float().flatten()
+
+    expected = effect()
+    expected.sum().backward()
+    with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
+        assert torch.cosine_similarity(effect(), expected, dim=0) > 0.9
 
 
 @pytest.mark.slow

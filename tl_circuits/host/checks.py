@@ -74,9 +74,14 @@ def vector_gap(
     return _worst(what, error, allowed, error / length.maximum(ours.flatten(2).norm(dim=-1)), real)
 
 
-def stream_gap(layer: int, ours: Stream, theirs: Stream, real: Real) -> Gap:
-    """Between two whole float32 passes, over which rounding has built up."""
-    return vector_gap(f"the stream after layer {layer}", ours, theirs, 250 * FLOAT32_ROUNDING, real)
+def stream_gap(layer: int, ours: Stream, theirs: Stream, real: Real, largest_score: Tensor) -> Gap:
+    """Between two whole float32 passes, over which rounding has built up.
+
+    Some models' attention scores run to 100,000, and rounding those moves their patterns by a percent.
+    """
+    rounding = 250 * FLOAT32_ROUNDING
+    slack = theirs.norm(dim=-1) * (largest_score * FLOAT32_ROUNDING).clamp(max=0.01) / (8 * rounding)
+    return vector_gap(f"the stream after layer {layer}", ours, theirs, rounding, real, slack)
 
 
 def pattern_errors(

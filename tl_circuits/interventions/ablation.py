@@ -22,7 +22,8 @@ from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read, require
 from tl_circuits.host.view import View
 from tl_circuits.interventions.changes import Change
-from tl_circuits.interventions.engine import end_pass, freezing_hooks, hooks_for
+from tl_circuits.interventions.engine import freezing_hooks, hooks_for
+from tl_circuits.interventions.forward_pass import end_pass
 from tl_circuits.interventions.replacements import Mode, Replacement, sites_of
 
 

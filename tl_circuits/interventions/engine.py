@@ -1,211 +1,21 @@
 """The patch engine: it carries changes into the model's own forward pass, through TransformerLens's hooks.
 
-A change that every reader sees replaces the node's activation, in an ordinary hook.
-
-A change to edges must not depend on the order of hooks. So its only lasting hook joins it to the pass under way,
-before its first source writes. The pass then adds hooks of its own, each of which fires once: last where it notes
-what was written, and first where it applies a reader's summed changes. They act at `hook_q`, `hook_k`, `hook_v`
-and `hook_z`, since an edit to a pattern or to a head's input is silently lost on some bridges.
+A change that every reader sees replaces the node's activation, in an ordinary hook. A change to edges must not depend
+on the order of hooks. So its hooks only join it to the `ForwardPass` under way, before its first source writes.
 """
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tl_circuits.core.arithmetic import despite_interrupts, products_are_reduced, without_autocast
-from tl_circuits.core.attention import Pattern, PerHead, for_every_head
+from tl_circuits.core.attention import Pattern
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.graph import Mlp, Reader
-from tl_circuits.core.heads import Head
-from tl_circuits.core.norms import Norm, Stream
-from tl_circuits.host.checks import Gap, output_gap, refuse_unless_close, rounding_of, vector_gap
-from tl_circuits.host.hooks import EMBED, Hook, Place, attach, call_all, hook_name, in_this_thread
-from tl_circuits.host.view import View
-from tl_circuits.interventions.changes import Change, Ledger
+from tl_circuits.host.hooks import EMBED, Hook, hook_name
+from tl_circuits.interventions.changes import Change
+from tl_circuits.interventions.forward_pass import ForwardPass, end_pass, pass_of
 from tl_circuits.interventions.replacements import EMBEDDING, Site
-from tl_circuits.interventions.shared_heads import corrected_z, visible_sources
-
-_CAUSE = (
-    "A hook that edits that reader's own norm or input is the usual cause, or else dropout (call model.eval()) "
-    "or a change to the model since the ablation was made."
-)
-
-
-class _Passes(threading.local):
-    def __init__(self) -> None:
-        self.under_way: dict[int, _Pass] = {}
-
-
-_PASSES = _Passes()
-
-
-class _Pass:
-    """One forward pass of one model in one thread, from the first change that joins it to the last reader."""
-
-    def __init__(self, model: Any) -> None:
-        self.view = view = View(model, differentiable=True)
-        # In half precision a layer that has been read is a float32 copy, so few are kept.
-        self.attention = lru_cache(maxsize=2 if view.is_half else None)(view.attention)
-        self.ledger, self.frozen = Ledger(self.attention), list[Pattern]()
-        self._points, self._waiting = model.hook_dict, dict[object, Callable[[], None]]()
-        self._seen: dict[str, Any] = {}
-        self._shifts: dict[int, dict[str, PerHead]] = {}
-        self._rounding = rounding_of(torch.float16 if products_are_reduced() else view.raw_W_E.dtype)
-        # If this pass is cut short, the start of the next one clears it away.
-        clear = in_this_thread(lambda *_: self.close())
-        self._stop_watching = self._points[EMBED].register_forward_pre_hook(clear).remove
-
-    def close(self) -> None:
-        despite_interrupts(partial(call_all, [*self._waiting.values(), self._stop_watching]))
-        self._waiting.clear()
-        _PASSES.under_way.pop(id(self.view.model), None)
-
-    def once(self, place: Place, action: Callable[[Tensor], Tensor | None], *, first: bool, key: object = None) -> None:
-        key = place, first, key
-
-        def fire(activation: Tensor, hook: Any) -> Tensor | None:
-            self._waiting.pop(key)()
-            self._rounding = max(self._rounding, rounding_of(activation.dtype))  # Autocast may have narrowed it.
-            try:
-                with without_autocast():
-                    edited = action(self.view.take(activation))
-            except BaseException:
-                self.close()
-                raise
-            if not self._waiting:
-                self.close()
-            return None if edited is None else edited.to(activation)
-
-        if key not in self._waiting:
-            self._waiting[key] = attach(self._points, place, in_this_thread(fire), first=first)
-
-    def _watch(self, name: str) -> None:
-        """Note an activation as the user's hooks leave it."""
-        self.once(name, lambda activation: self._seen.update({name: activation.clone()}), first=False)
-
-    def _check(self, *gaps: Gap) -> None:
-        refuse_unless_close(gaps, "the edges can't be cut exactly", _CAUSE)
-
-    # Joining.
-
-    def join(self, changes: Sequence[Change]) -> None:
-        self.ledger.add(changes)
-        for site in {site for change in changes for site in change.sites}:
-            self.once(site.hook, partial(self._note_source, site), first=False, key="source")
-            if site.activation == "z":
-                self.once(hook_name("attn_out", site.layer), partial(self._check_source, site), first=True)
-        for reader in {reader for change in changes for reader in change.readers or ()}:
-            if isinstance(reader.node, Head):
-                self._join_head(reader.node.layer, str(reader.kind))
-            else:
-                self._join_whole_input(reader)
-
-    def freeze(self, patterns: list[Pattern]) -> None:
-        self.frozen = patterns
-        for layer in range(len(patterns)):
-            self._watch(hook_name("v", layer))
-            self.once(hook_name("z", layer), partial(self._edit_z, layer), first=True)
-
-    def _is_shared(self, layer: int, kind: str) -> bool:
-        return kind != "Q" and self.view.cfg.n_key_value_heads not in (None, self.view.heads.n_heads)
-
-    def _join_head(self, layer: int, kind: str) -> None:
-        self._watch(hook_name("resid_pre", layer))
-        if not self._is_shared(layer, kind):
-            self.once(hook_name(kind.lower(), layer), partial(self._edit_projection, layer, kind), first=True)
-            return
-        for activation in "qkv":
-            self._watch(hook_name(activation, layer))
-        self.once(hook_name("z", layer), partial(self._edit_z, layer), first=True)
-        if (key := ("mask", layer)) not in self._waiting:
-            note = in_this_thread(partial(self._note_mask, layer))
-            handle = self.view.model.blocks[layer].attn.register_forward_pre_hook(note, with_kwargs=True)
-            self._waiting[key] = handle.remove
-
-    def _join_whole_input(self, reader: Reader) -> None:
-        view, adapter = self.view, self.view.adapter
-        if isinstance(reader.node, Mlp):
-            layer = reader.node.layer
-            stream = hook_name("resid_pre" if view.wiring.parallel else "resid_mid", layer)
-            place, norm = adapter.mlp_input(layer), adapter.mlp_norm(layer)
-        else:
-            stream = hook_name("resid_post", view.heads.n_layers - 1)
-            place, norm = adapter.unembedding_input(), view.final_norm
-        self._watch(stream)
-        self.once(place, partial(self._edit_whole_input, reader, norm, stream), first=True)
-
-    # Sources.
-
-    def _note_source(self, site: Site, activation: Tensor) -> None:
-        self.ledger.written[site] = activation.clone()
-
-    def _check_source(self, site: Site, output: Stream) -> None:
-        """One position shows whether the heads write what their weights say."""
-        z = self.ledger.written[site][:, -1:].transpose(1, 2)
-        self._check(output_gap(site.layer, self.attention(site.layer), z, output[:, -1:], self._rounding))
-
-    def _note_mask(self, layer: int, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self._waiting.pop(("mask", layer))()
-        self._seen[f"mask {layer}"] = kwargs.get("attention_mask")
-
-    # Readers.
-
-    def _edit_whole_input(self, reader: Reader, norm: Norm, stream_name: str, normed: Stream) -> Stream:
-        stream = self._seen[stream_name]
-        self._check(vector_gap(f"the input of {reader}", norm(stream), normed, self._rounding))
-        return normed + self.ledger.normed_shift(reader, norm, stream)
-
-    def _shift(self, layer: int, kind: str, theirs: PerHead) -> PerHead:
-        """What to add to these queries, keys or values, once they prove to follow from the stream."""
-        attention, stream = self.attention(layer), self._seen[hook_name("resid_pre", layer)]
-        if attention.shortformer is None or kind == "V":  # Otherwise they hold positions, which padding moves.
-            heads, projection = self.ledger.heads_reached(layer, kind), attention.projection(kind)
-            normed = attention.norm(stream)
-            ours = torch.stack([normed @ projection.of(head) + projection.raw_bias[head] for head in heads], 2)
-            real = torch.stack([theirs[:, head] for head in heads], 2)
-            self._check(vector_gap(f"the {kind} input of layer {layer}", ours, real, self._rounding))
-        if layer not in self._shifts:
-            self._shifts = {layer: self.ledger.head_shifts(layer, stream)}
-        return self._shifts[layer][kind]
-
-    def _edit_projection(self, layer: int, kind: str, projected: Tensor) -> Tensor:
-        return projected + self._shift(layer, kind, projected.transpose(1, 2)).transpose(1, 2)
-
-    def _edit_z(self, layer: int, z: Tensor) -> Tensor:
-        """Patterns can't be edited everywhere, nor shared keys and values for one head. So `z` is made again."""
-
-        def take(kind: str) -> PerHead:
-            return for_every_head(self._seen.pop(hook_name(kind.lower(), layer)).transpose(1, 2), z.shape[2], dim=1)
-
-        def shifted(kind: str, projected: PerHead) -> PerHead:
-            if self._is_shared(layer, kind) and self.ledger.heads_reached(layer, kind):
-                return projected + self._shift(layer, kind, projected)
-            return projected
-
-        values = take("V")
-        if self.frozen:
-            return (self.frozen[layer].to(values) @ shifted("V", values)).transpose(1, 2)
-        queries, keys = take("Q"), take("K")
-        visible = visible_sources(self._seen[f"mask {layer}"], queries)
-        changed = shifted("K", keys), shifted("V", values)
-        real = queries, keys, values, z.transpose(1, 2)
-        return corrected_z(layer, self.attention(layer), real, changed, visible, self._rounding).transpose(1, 2)
-
-
-def _pass_of(model: Any) -> _Pass:
-    if id(model) not in _PASSES.under_way:
-        _PASSES.under_way[id(model)] = _Pass(model)
-    return _PASSES.under_way[id(model)]
-
-
-def end_pass(model: Any) -> None:
-    """Clear away a pass that was cut short."""
-    if under_way := _PASSES.under_way.get(id(model)):
-        under_way.close()
 
 
 def _refuse_cached_pass(pattern: Pattern, hook: Any) -> None:
@@ -227,28 +37,39 @@ def _node_hooks(change: Change) -> list[Hook]:
     return [replacer(site) for site in change.sites]
 
 
-def _joining_hooks(model: Any, start: str, layer: int, join: Callable[[_Pass, Tensor], None]) -> list[Hook]:
-    """Hooks that join the pass at `start`, and make sure in `layer` that the pass is this model's own."""
+def _joining_hooks(
+    model: Any, starts: list[str], layer: int, join: Callable[[ForwardPass, Tensor, str], None]
+) -> list[Hook]:
+    """Hooks that join the pass at the first of `starts` to fire, and make sure in `layer` that they did."""
     state, checkpoint = threading.local(), hook_name("q", layer)
 
-    def on_start(activation: Tensor, hook: Any) -> None:
-        state.confirmed, under_way = False, _pass_of(model)
-        under_way.once(checkpoint, lambda _: setattr(state, "confirmed", True), first=True, key=on_start)
-        try:
-            join(under_way, activation)
-        except BaseException:
-            under_way.close()
-            raise
+    def joiner(start: str) -> Hook:
+        def on_start(activation: Tensor, hook: Any) -> None:
+            under_way, state.confirmed = pass_of(model), False
+            if state in under_way.members:
+                return
+            under_way.members.append(state)
+            under_way.once(checkpoint, lambda _: setattr(state, "confirmed", True), first=True, key=id(state))
+            try:
+                join(under_way, activation, start)
+            except BaseException:
+                under_way.close()
+                raise
+
+        return start, on_start
 
     def confirm(activation: Tensor, hook: Any) -> None:
         if not getattr(state, "confirmed", False):
             end_pass(model)
             raise CircuitsError(
-                "These edges were cut for a pass of another model, or for one that starts at the embedding. "
+                "This ablation is for whole passes of the model that it was made for, and this pass is not one. "
                 "If this model was copied inside the ablation, call its reset_hooks()."
             )
 
-    return [(start, on_start), (checkpoint, confirm)]
+    def forget(activation: Tensor, hook: Any) -> None:
+        state.confirmed = False
+
+    return [*map(joiner, starts), (checkpoint, confirm), (hook_name("z", layer), forget)]
 
 
 def hooks_for(model: Any, changes: Sequence[Change]) -> list[Hook]:
@@ -258,12 +79,15 @@ def hooks_for(model: Any, changes: Sequence[Change]) -> list[Hook]:
         sites = {site for change in edges for site in change.sites}
         layer = min(site.layer for site in sites)
 
-        def join(under_way: _Pass, activation: Tensor) -> None:
+        def join(under_way: ForwardPass, activation: Tensor, start: str) -> None:
             for change in edges:
                 change.check_fits(*activation.shape[:2])
             under_way.join(edges)
+            if EMBEDDING in sites and start == EMBEDDING.hook:
+                under_way.take_embedding(activation)
 
-        hooks += _joining_hooks(model, EMBED if EMBEDDING in sites else hook_name("resid_pre", layer), layer, join)
+        starts = [EMBED, EMBEDDING.hook] if EMBEDDING in sites else [hook_name("resid_pre", layer)]
+        hooks += _joining_hooks(model, starts, layer, join)
     if layers := [site.layer for change in changes if change.depends_on_position for site in change.sites]:
         hooks.append((hook_name("pattern", min(layers)), _refuse_cached_pass))
     return hooks
@@ -272,8 +96,8 @@ def hooks_for(model: Any, changes: Sequence[Change]) -> list[Hook]:
 def freezing_hooks(model: Any, patterns: list[Pattern], check_input: Callable[[Tensor], None]) -> list[Hook]:
     """Hooks that hold every head's attention. `check_input` is given the embedded tokens."""
 
-    def join(under_way: _Pass, embedded: Tensor) -> None:
+    def join(under_way: ForwardPass, embedded: Tensor, start: str) -> None:
         check_input(embedded)
         under_way.freeze(patterns)
 
-    return _joining_hooks(model, EMBED, 0, join)
+    return _joining_hooks(model, [EMBED], 0, join)

@@ -16,7 +16,8 @@ from tl_circuits.core.batch import Batch
 from tl_circuits.host.hooks import attached, has_hooks, in_this_thread
 from tl_circuits.host.view import View
 from tl_circuits.interventions.changes import Change
-from tl_circuits.interventions.engine import end_pass, hooks_for
+from tl_circuits.interventions.engine import hooks_for
+from tl_circuits.interventions.forward_pass import end_pass
 from tl_circuits.interventions.replacements import EMBEDDING
 
 

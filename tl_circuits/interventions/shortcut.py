@@ -44,17 +44,20 @@ class Shortcut:
         self._blocks = [run.view.block(layer) for layer in range(run.view.heads.n_layers)]
         self._layers: list[_Layer] = []
         stream = run.view.embed(run.batch.tokens)
-        self._written = {EMBEDDING: stream}
+        self._written, self._largest_score = {EMBEDDING: stream}, stream.new_zeros(())
         for layer, block in enumerate(self._blocks):
             stream = self._record(layer, block, stream)
         self._final, self._scaled = stream, stream / run.view.final_norm.scale(stream)
-        self.is_faithful = not stream_gap(len(self._blocks) - 1, stream, run.final_stream(), run.batch.real).fails
+        gap = stream_gap(len(self._blocks) - 1, stream, run.final_stream(), run.batch.real, self._largest_score)
+        self.is_faithful = not gap.fails
 
     def _record(self, layer: int, block: Block, stream: Stream) -> Stream:
         attention, normed = block.attention, block.attention.norm(stream)
         queries, keys = (attention.placed(kind, attention.project(kind, normed)) for kind in "QK")
         values = attention.project("V", normed)
-        z = attention.softmax_input(attention.scores(queries, keys)).softmax(-1) @ values
+        scores = attention.scores(queries, keys)
+        z = attention.softmax_input(scores).softmax(-1) @ values
+        self._largest_score = self._largest_score.maximum(scores.abs().amax())
         self._layers.append(_Layer(stream, keys, values))
         self._written[Site("z", layer)] = z.transpose(1, 2)
         middle = stream + attention.output(z)

@@ -117,7 +117,8 @@ class Difference:
         with self.view.in_float32():
             theirs = run.get(hook_name("resid_post", layer) for layer in range(len(ours)))
             output_gaps = run.output_gaps(theirs[-1])
-        gaps = [stream_gap(layer, a, b, both.real) for layer, (a, b) in enumerate(zip(ours, theirs, strict=True))]
+        largest = torch.stack([rule.largest_score for rule in self._attention_rules]).cummax(0).values
+        gaps = [stream_gap(layer, ours[layer], theirs[layer], both.real, largest[layer]) for layer in range(len(ours))]
         return gaps + output_gaps
 
     def release(self) -> None:

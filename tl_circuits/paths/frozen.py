@@ -5,16 +5,17 @@ from math import comb
 
 import torch
 from einops import einsum
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.core.attention import Attention, Pattern, PerHead
+from tl_circuits.core.devices import check_fits
 from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.core.graph import EMBED, Mlp, Node, Path, Wiring
 from tl_circuits.core.heads import Head
 from tl_circuits.core.norms import Stream
-from tl_circuits.host.checks import Gap, pattern_gap, refuse_unless_close, vector_gap
-from tl_circuits.host.hooks import has_hooks, hook_name
+from tl_circuits.host.checks import Gap, first_fault, pattern_gap, refuse_unless_close, vector_gap
+from tl_circuits.host.hooks import hook_name
 from tl_circuits.host.runs import Run
 
 MAX_TERMS = 10_000
@@ -28,12 +29,10 @@ class Frozen:
     `layers` may stop short of the last. With `positions`, one for each row, paths are read only there.
     """
 
-    def __init__(self, run: Run, layers: list[Attention], positions: Int[Tensor, " batch"] | None = None) -> None:
+    def __init__(self, run: Run, layers: list[Attention], positions: Tensor | None, *, holds_patterns: bool) -> None:
         view, numbers = run.view, range(len(layers))
         self.batch, self.layers, self.unembedding, self.positions = run.batch, layers, view.unembedding, positions
-        n_numbers = len(layers) * view.heads.n_heads * run.batch.tokens.numel() * run.batch.length
-        is_plain = run.cache is None and not view.is_half and not has_hooks(view.model)
-        kinds = ["pattern"] * (n_numbers <= _HELD_PATTERNS or not is_plain) + ["mlp_out"] * view.has_mlps
+        kinds = ["pattern"] * holds_patterns + ["mlp_out"] * view.has_mlps
         checked = [name for layer in numbers if run.has(name := hook_name("resid_post", layer))]
         self._seen = run.named([hook_name(kind, layer) for kind in kinds for layer in numbers] + checked)
 
@@ -49,7 +48,7 @@ class Frozen:
         for layer in numbers:
             stream = self._through(layer, stream, view.has_mlps)
             if (name := hook_name("resid_post", layer)) in self._seen:
-                what, real = f"the stream after layer {layer}", self._seen.pop(name)
+                what, real = f"the stream after layer {layer}", self._seen[name]
                 self.gaps.append(vector_gap(what, stream, real, run.rounding, run.batch.real, summands=largest))
             else:  # A cache of patterns alone.
                 self.gaps.append(self.pattern_gap(layer, run.rounding))
@@ -78,8 +77,10 @@ class Frozen:
 
     def pattern_gap(self, layer: int, rounding: float, head: int | None = None) -> Gap:
         """Whether the real pattern is also what the weights give."""
-        real = self.pattern(layer)
-        return pattern_gap(layer, self.layers[layer], self.streams[layer], real, rounding, self.batch.real, head)
+        if hook_name("pattern", layer) not in self._seen:  # It is the weights' own, and the stream has vouched for it.
+            return self.gaps[layer]
+        stream = self._seen.get(hook_name("resid_post", layer - 1), self.streams[layer])
+        return pattern_gap(layer, self.layers[layer], stream, self.pattern(layer), rounding, self.batch.real, head)
 
     def at_positions(self, x: Float[Tensor, "batch seq ..."]) -> Float[Tensor, "batch read ..."]:
         if self.positions is None:
@@ -134,6 +135,19 @@ class Frozen:
         return self.unembedding.losses(stream / self.final_scale, self.batch.targets)
 
 
+def _frozen(run: Run, layers: list[Attention], positions: Tensor | None) -> Frozen:
+    """A long input's patterns are too large to hold, so they are made again as needed, if that gives the same run."""
+    view = run.view
+    n_numbers = len(layers) * view.heads.n_heads * run.batch.tokens.numel() * run.batch.length
+    if n_numbers > _HELD_PATTERNS and run.cache is None and not view.is_half:
+        frozen = Frozen(run, layers, positions, holds_patterns=False)
+        if first_fault(frozen.gaps) is None:
+            return frozen
+        del frozen
+    check_fits("Holding this run's patterns", n_numbers * view.dtype.itemsize, view.device, "Shorten the input.")
+    return Frozen(run, layers, positions, holds_patterns=True)
+
+
 def frozen_pieces(
     run: Run, description: str, *, stop: int | None = None, positions: Tensor | None = None
 ) -> Iterator[tuple[slice, Frozen]]:
@@ -144,7 +158,7 @@ def frozen_pieces(
     view, gaps = run.view, []
     layers = [view.attention(layer) for layer in range(view.heads.n_layers if stop is None else stop)]
     for piece in run.pieces(description):
-        frozen = Frozen(piece, layers, None if positions is None else positions[piece.rows])
+        frozen = _frozen(piece, layers, None if positions is None else positions[piece.rows])
         yield piece.rows, frozen
         gaps += frozen.gaps + (piece.output_gaps(frozen.final) if stop is None else [])
     refuse_unless_close(gaps, "its paths would not add up")

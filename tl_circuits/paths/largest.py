@@ -22,7 +22,7 @@ RowEffects = dict[Path, Float[Tensor, " batch"]]
 
 _EXTENSIONS_A_PATH = 3
 _SPARE_WORK, _MOST_SPARE_EXTENSIONS = 2**28, 1000  # A small model is searched further, as that costs little.
-_WORTH_EXTENDING = 0.1  # Of the smallest path kept. Paths can cancel, so one may exceed the total that it is part of.
+_WORTH_EXTENDING = 0.01  # Of the smallest path kept. Paths can cancel, so one may exceed the total that it is part of.
 _FIRST_MLP = Mlp(0)
 
 

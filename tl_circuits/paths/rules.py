@@ -91,7 +91,7 @@ class AttentionRule:
         patterns = log_patterns.exp()
         z = patterns @ values
         summed = attention.summed(z)
-        self.outputs = attention.output_norm(summed)
+        self.outputs, self.largest_score = attention.output_norm(summed), scores.abs().amax()
 
         self._input_norm = NormRule(attention.norm, streams[:, :, None])
         self._query_norm = NormRule(attention.Q.head_norm, raw_queries)

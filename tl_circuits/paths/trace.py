@@ -132,7 +132,7 @@ def _paths(totals: _Totals) -> PathEffects:
     names = {"path": [str(path) for path in totals.candidates]}
     return PathEffects(
         title="The largest paths",
-        notes=("Each effect is exact, but the search may have missed a path.",),
+        notes=("Each effect is exact, but the search, made on the first few pairs, may have missed a path.",),
         _label="{path}",
         _of="path",
         _routes={str(path): path for path in totals.candidates},

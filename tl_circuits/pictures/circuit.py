@@ -10,12 +10,14 @@ from tl_circuits.core.graph import EMBED, LOGITS, Edge, Mlp, Node
 from tl_circuits.core.heads import Head
 from tl_circuits.pictures.style import BLUE, GREEN, GREY, ORANGE, Figure, blank, finish
 
-Places = dict[Node, tuple[float, float]]
+Point = tuple[float, float]
+Places = dict[Node, Point]
 
 _COLOURS = {"Q": ORANGE, "K": BLUE, "V": GREEN, None: "#555B63"}
 _NAMES = {"Q": "query", "K": "key", "V": "value", None: "MLP or logits"}
 _PORTS = {"Q": -0.018, "K": 0.0, "V": 0.018, None: 0.0}  # Where on a head each kind of edge arrives.
 _ROW_HEIGHT, _NEAREST = 44, 0.115
+_CLEAR, _BOWS = 0.055, [side * step / 50 for step in range(13) for side in (-1, 1)]
 
 
 def _level(node: Node) -> float:
@@ -50,19 +52,25 @@ def _layout(effects: Mapping[Edge, float]) -> Places:
     return places
 
 
-def _curve(start: tuple[float, float], end: tuple[float, float]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """It leaves and arrives upright. A long edge between neighbours in x bows out, around the nodes between."""
-    t = np.linspace(0, 1, 25)
-    bow = 0.07 * (abs(end[0] - start[0]) < 0.08 and end[1] - start[1] > 1)
-    x = start[0] + (end[0] - start[0]) * (3 * t**2 - 2 * t**3) - bow * np.sin(np.pi * t)
-    return x, start[1] + (end[1] - start[1]) * t
+def _curve(start: Point, end: Point, others: list[Point]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """It bows out as little as will keep it from passing behind another node, which would look like a link."""
+    t = np.linspace(0, 1, 41)
+    direct, y = start[0] + (end[0] - start[0]) * (3 * t**2 - 2 * t**3), start[1] + (end[1] - start[1]) * t
+    choices = [direct + bow * np.sin(np.pi * t) for bow in _BOWS]
+
+    def clearance(x: NDArray[np.float64]) -> float:
+        gaps = [np.abs(x - other_x)[np.abs(y - other_y) < 0.3].min(initial=_CLEAR) for other_x, other_y in others]
+        return min(gaps, default=_CLEAR) if x.min() > -0.08 and x.max() < 1.06 else 0.0
+
+    return max(choices, key=clearance), y
 
 
 def _draw_edges(figure: Figure, effects: Mapping[Edge, float], places: Places, unit: str) -> None:
     largest = max(map(abs, effects.values()), default=0) or 1.0
     for edge, effect in sorted(effects.items(), key=lambda item: abs(item[1])):
         target_x, target_y = places[edge.target]
-        x, y = _curve(places[edge.source], (target_x + _PORTS[edge.kind], target_y))
+        others = [place for node, place in places.items() if node not in (edge.source, edge.target)]
+        x, y = _curve(places[edge.source], (target_x + _PORTS[edge.kind], target_y), others)
         share = (abs(effect) / largest) ** 0.5
         line = {"color": _COLOURS[edge.kind], "width": 0.5 + 6 * share, "dash": "dot" if effect < 0 else "solid"}
         figure.add_scatter(
