@@ -25,6 +25,14 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     assert names["tlc"] is tlc
 
 
+@pytest.mark.download
+def test_the_readmes_code_for_a_published_model_runs():
+    skip_if_offline("gpt2")
+    names = {"tlc": tlc}
+    exec(re.search(r"^```py\n(.*?)^```", PAGES[0].read_text("utf-8"), re.MULTILINE | re.DOTALL)[1], names)
+    assert names["gpt2"].cfg.n_layers == 12
+
+
 def test_the_api_page_has_every_public_name_and_option():
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
     for name in tlc.__all__:

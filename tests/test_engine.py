@@ -214,6 +214,8 @@ def test_resampling_never_patches_from_padding(mini_2l):
         close(same, mini_2l(short)[0, -2 if side == "left" else 1], 1e-4)
     with pytest.raises(tlc.CircuitsError, match="Row 0 has 12 tokens in the input and 3 in the reference"):
         tlc.ablation_sweep(mini_2l, [long, short], mode="resample", reference=[short, long])
+    swept = tlc.ablation_sweep(mini_2l, [long, short], mode="resample", reference=long)
+    assert swept.tensor.isfinite().all() and swept.tensor.any()
 
 
 def test_a_copy_made_inside_an_ablation_can_be_cleared(host):

@@ -64,8 +64,13 @@ def test_gpt2s_name_movers_show_in_one_run():
     labels = [f"L{layer}H{head}" for layer in range(12) for head in range(12)] + [f"MLP{i}" for i in range(12)]
     close(torch.stack([terms[label] for label in labels]).flatten(), theirs.flatten(), 1e-3)
     assert tlc.term_sources(model, prompt, "* -> L9H9", position=-1, **answer).top(1)["source_token"][0] == " Mary"
-    scores = tlc.expand_attention(model, prompt, "L9H9", destination=-1).by("query")
-    lead = dict(zip(scores.labels, (scores.tensor[:, 0, 0, 2] - scores.tensor[:, 0, 0, 4]).tolist(), strict=True))
+    # Over both orders of the names. In one alone, what only favours the earlier position (L8H3) ranks high too.
+    scores, rows = (
+        tlc.expand_attention(model, indirect_object(16)[0], "L9H9", destination=-1).by("query"),
+        torch.arange(16),
+    )
+    right, wrong = (scores.tensor[:, rows, 0, 2 + 2 * parity] for parity in (1 - rows % 2, rows % 2))
+    lead = dict(zip(scores.labels, (right - wrong).mean(1).tolist(), strict=True))
     assert set(sorted(lead, key=lead.get)[-4:]) == {"L7H3", "L7H9", "L8H6", "L8H10"}
     repeats = tlc.repeated_tokens(model, batch=2, length=20)
     assert tlc.expand_attention(model, repeats, "L5H5", destination=-2).top(1)["term"][0] == "(MLP0, L4H11)"

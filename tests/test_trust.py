@@ -206,6 +206,16 @@ def test_a_hook_on_the_final_norm_is_felt_or_refused(host, n_layers):
             analysis(model, tokens, cache=cache)
 
 
+def test_a_pytorch_hook_that_a_short_probe_cannot_see_is_felt():
+    model = random_model()
+    tokens, is_late = random_tokens(model, length=17), torch.arange(17)[:, None] == 16
+    bare = tlc.patch(model, tokens, tokens.flip(0), target=3, versus=4).tensor
+    model.unembed.register_forward_hook(lambda module, args, logits: logits * (1 + is_late[: logits.shape[1]]))
+    close(tlc.patch(model, tokens, tokens.flip(0), target=3, versus=4).tensor, 2 * bare)
+    with pytest.raises(tlc.CircuitsError, match="logits differs"):
+        tlc.expand_logits(model, tokens, target=3)
+
+
 def test_weighted_attention_feels_a_hook_on_the_values():
     model = random_model()
     tokens = random_tokens(model)

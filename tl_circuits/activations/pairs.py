@@ -10,14 +10,15 @@ from tl_circuits.host.runs import Run
 from tl_circuits.host.view import View
 
 
-def paired_with(batch: Batch, other: Batch, names: tuple[str, str]) -> Batch:
-    """`other` with the shape of `batch`. One row may stand for all."""
+def paired_with(batch: Batch, other: Batch, names: tuple[str, str], *, may_be_longer: bool = False) -> Batch:
+    """`other` with the shape of `batch`. One row may stand for all. If it `may_be_longer`, it may fill the padding."""
     if len(other) not in (1, len(batch)):
         raise CircuitsError(
             f"{names[0]} has {len(batch)} rows and {names[1]} has {len(other)}. Give as many, or one for all."
         )
     ours, theirs = batch.lengths, other.lengths.expand(len(batch))
-    if (unequal := ours != theirs).any():
+    unequal = theirs < ours if may_be_longer and other.length == batch.length else theirs != ours
+    if unequal.any():
         row = int(unequal.long().argmax())
         raise CircuitsError(
             f"Row {row} has {int(ours[row])} tokens in {names[0]} and {int(theirs[row])} in {names[1]}. "

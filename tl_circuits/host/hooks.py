@@ -89,9 +89,16 @@ def attached(model: Any, hooks: Sequence[Hook], *, every_thread: bool = False) -
         despite_interrupts(partial(call_all, removers))
 
 
-def has_hooks(*modules: Any) -> bool:
-    """Whether TransformerLens's hooks are on these modules or inside them."""
-    return any(vars(part).get("fwd_hooks") for module in modules if module is not None for part in module.modules())
+def has_hooks(model: Any) -> bool:
+    """Whether the model has any of TransformerLens's hooks, or any at all on its output."""
+    return any(vars(module).get("fwd_hooks") for module in model.modules()) or output_has_hooks(model)
+
+
+def output_has_hooks(model: Any) -> bool:
+    """Whether any hook, TransformerLens's or PyTorch's own, comes between the last layer and the model's caller."""
+    parts = [getattr(model, "ln_final", None), model.unembed]
+    inside = [module for part in parts if part is not None for module in part.modules()]
+    return any(module._forward_hooks or module._forward_pre_hooks for module in inside) or bool(model._forward_hooks)
 
 
 def _in_other_threads(function: Callable[..., Any]) -> Callable[..., Any]:

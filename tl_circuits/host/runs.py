@@ -13,7 +13,7 @@ from tl_circuits.core.norms import Stream
 from tl_circuits.core.progress import progress
 from tl_circuits.host.caches import Cache
 from tl_circuits.host.checks import Gap, rounding_of, vector_gap
-from tl_circuits.host.hooks import LOGITS, has_hooks, hook_name
+from tl_circuits.host.hooks import LOGITS, has_hooks, hook_name, output_has_hooks
 from tl_circuits.host.inputs import as_batch
 from tl_circuits.host.view import View
 
@@ -83,7 +83,7 @@ class Run:
         model = self.view.model
         if self.view.heads.n_layers == 0:
             return has_hooks(model)
-        return has_hooks(getattr(model, "ln_final", None), model.unembed)
+        return output_has_hooks(model)
 
     def own_logits(self) -> Float[Tensor, "batch seq vocab"]:
         return self.view.record(self.batch.tokens, [LOGITS])[LOGITS]

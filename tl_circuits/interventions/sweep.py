@@ -30,7 +30,7 @@ def _source(run: Run, heads: list[Head], mode: Mode, reference: Input | None) ->
     other = run if reference is None else Run.of(run.view, reference)
     if mode == "mean":
         return Replacement.mean(other, sites_of(heads))
-    return paired_with(run.batch, other.batch, ("the input", "the reference"))
+    return paired_with(run.batch, other.batch, ("the input", "the reference"), may_be_longer=True)
 
 
 @analysis
