@@ -6,9 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from plotly.subplots import make_subplots
 
-from tl_circuits.pictures.style import BLUE, GREY, RED, SIGNED, UNSIGNED, Figure, blank, finish
+from tl_circuits.pictures.style import BLUE, COLOURS, GREY, RED, SIGNED, UNSIGNED, Figure, blank, finish
 
 _MOST_TICKS, _MOST_NUMBERED_TICKS = 32, 12
+
+
+def _count_up(labels: Sequence[str]) -> bool:
+    return all(str(label).isdecimal() and int(label) == int(labels[0]) + place for place, label in enumerate(labels))
 
 
 def heatmap(
@@ -40,7 +44,7 @@ def heatmap(
     )
     for update, labels in ((figure.update_xaxes, columns), (figure.update_yaxes, rows)):
         # A reader can count between numbers, so they need fewer ticks than names do.
-        most = _MOST_NUMBERED_TICKS if all(str(label).isdigit() for label in labels) else _MOST_TICKS
+        most = _MOST_NUMBERED_TICKS if _count_up(labels) else _MOST_TICKS
         ticks = list(range(0, len(labels), -(-len(labels) // most) or 1))
         update(tickvals=ticks, ticktext=[labels[tick] for tick in ticks], showgrid=False, zeroline=False)
     figure.update_yaxes(autorange="reversed")
@@ -75,6 +79,30 @@ def lines(x: ArrayLike, panels: Mapping[str, Mapping[str, ArrayLike]], *, title:
     figure.update_xaxes(title_text=x_title, row=len(panels))
     finish(figure, title, height=170 + 170 * len(panels))
     return figure.update_layout(margin_t=100) if len(figure.data) > 4 else figure
+
+
+def courses(
+    steps: Sequence[int], series: Mapping[str, ArrayLike], n_named: int, *, title: str, unit: str, is_logarithmic: bool
+) -> Figure:
+    """Lines over training. The first `n_named` are coloured and in the legend, over the rest in grey."""
+    figure = blank()
+    for rank, (name, values) in reversed(list(enumerate(series.items()))):
+        is_named = rank < n_named
+        figure.add_scatter(
+            x=list(steps),
+            y=values,
+            name=name,
+            mode="lines+markers" if is_named or len(steps) == 1 else "lines",
+            line={"color": COLOURS[rank], "width": 2} if is_named else {"color": GREY, "width": 1},
+            marker_size=4,
+            opacity=1 if is_named else 0.4,
+            showlegend=is_named,
+            legendrank=rank + 1,
+            hovertemplate=f"%{{fullData.name}}<br>step %{{x}}<br>{unit}: %{{y:.3f}}<extra></extra>",
+        )
+    figure.update_xaxes(type="log" if is_logarithmic else "linear")
+    finish(figure, title, x="step", y=unit, height=420)
+    return figure.update_layout(legend={"orientation": "v", "x": 1.01, "yanchor": "top"}, margin_t=44)
 
 
 def histogram(

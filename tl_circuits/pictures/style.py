@@ -18,8 +18,12 @@ Figure = Any
 
 
 def token_label(token: str) -> str:
+    return plain_label(visible(token))
+
+
+def plain_label(text: str) -> str:
     """Plotly reads labels as HTML, and dollars as TeX."""
-    return html.escape(visible(token), quote=False).replace("$", "&#36;")
+    return html.escape(text, quote=False).replace("$", "&#36;")
 
 
 def finish(figure: Figure, title: str, *, x: str = "", y: str = "", height: int = 380) -> Figure:

@@ -22,7 +22,8 @@ from tl_circuits.pictures.style import for_page, plotly_library
 from tl_circuits.reporting.contents import SECTIONS, Form, Part
 from tl_circuits.reporting.findings import findings
 from tl_circuits.results.attention import AttentionView
-from tl_circuits.results.base import Result, table_html
+from tl_circuits.results.base import Result
+from tl_circuits.results.display import table_html
 from tl_circuits.results.expansion import Expansion
 from tl_circuits.studies.survey import Survey, survey
 

@@ -4,6 +4,8 @@ import html
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
+
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.heads import HeadLike, parse_head
 from tl_circuits.pictures import charts
@@ -15,11 +17,19 @@ _MOST_SHOWN = 2**22
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class AttentionView(TokenPairs):
-    """Patterns [batch, head, destination, source]. A notebook shows the first sequence with circuitsvis."""
+    """Patterns [batch, head, destination, source]. A notebook shows the first sequence with circuitsvis.
+
+    When they are value-weighted, `df` has the model's own weight as `real_attention`.
+    """
 
     @property
     def labels(self) -> list[str]:
         return list(self._axes[1]["head"])
+
+    def _first_shown(self, k: int) -> tuple[pd.DataFrame, int]:
+        shown, count = super()._first_shown(k)
+        names = {"attention": "scaled_attention"} if self._extras else {}
+        return shown.rename(columns=names), count
 
     def _patterns(self, row: int) -> Any:
         if not 0 <= row < len(self.tensor):
@@ -32,11 +42,15 @@ class AttentionView(TokenPairs):
         return self._html(row, with_library=True)
 
     def _html(self, row: int, *, with_library: bool) -> str:
+        if self._is_difference:
+            raise CircuitsError("circuitsvis can't draw a difference, which may be negative. Use .plot(head).")
         patterns = self._patterns(row).nan_to_num()
         tokens = self._tokens[row][: patterns.shape[-1]]
         return attention_html(tokens, self.labels, patterns.numpy(), with_library=with_library)
 
     def _repr_html_(self) -> str:
+        if self._is_difference:
+            return super()._repr_html_()
         if self.tensor[0].numel() > _MOST_SHOWN:
             advice = "This is too large to draw at once. Name fewer heads, or call .html() or .plot(head)."
             return f"{super()._repr_html_()}<div><small>{advice}</small></div>"
@@ -56,5 +70,5 @@ class AttentionView(TokenPairs):
         pattern = self._patterns(0)[index]
         tokens, title = self._labels(range(len(pattern))), f"{self.title}: {self.labels[index]}"
         return charts.heatmap(
-            pattern.numpy(), tokens, tokens, title=title, x="source", y="destination", unit="attention"
+            pattern.numpy(), tokens, tokens, title=title, x="source", y="destination", unit=self._unit
         )

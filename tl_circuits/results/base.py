@@ -2,47 +2,37 @@
 
 import html
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import pandas as pd
 from torch import Tensor
 
-from tl_circuits.core.errors import check_count
-from tl_circuits.core.text import printable, visible
+from tl_circuits.core.errors import check_choice, check_count
+from tl_circuits.core.text import printable
+from tl_circuits.results.differences import refuse, shared_fields
+from tl_circuits.results.display import formatted, readable, safe_to_print, table_html
+
+Ranking = Literal["size", "highest", "lowest"]
+_Self = TypeVar("_Self", bound="Result")
 
 _ROWS_SHOWN = 10
 
 
-def token_columns(frame: pd.DataFrame) -> list[str]:
-    return [column for column in frame.columns if f"{column}_id" in frame.columns]
-
-
-def readable(frame: pd.DataFrame) -> pd.DataFrame:
-    """A frame to show: tokens made visible, and their ids left out."""
-    tokens = token_columns(frame)
-    shown = frame.assign(**{column: frame[column].map(visible) for column in tokens})
-    return shown.drop(columns=[f"{column}_id" for column in tokens])
+def ranked_by(frame: pd.DataFrame, column: str, by: Ranking) -> pd.DataFrame:
+    return frame.sort_values(column, key=abs if by == "size" else None, ascending=by == "lowest", kind="stable")
 
 
 def _number(value: float) -> str:
     return f"{value:.3f}" if value == 0 or abs(value) >= 0.001 else f"{value:.1e}"
 
 
-def _formatted(frame: pd.DataFrame) -> pd.DataFrame:
-    """Three decimals, unless that would show a whole column as zeros."""
+class Summary(NamedTuple):
+    """One number for each thing that a result is about, by that thing's name: what `track` draws a line for."""
 
-    def column(values: pd.Series) -> list[str]:
-        whole = values.name.endswith("rank")
-        form = "{:.0f}" if whole else "{:.1e}" if 0 < values.abs().max() < 0.01 else "{:.3f}"
-        return ["" if pd.isna(value) else form.format(value).replace("0.0e+00", "0") for value in values]
-
-    return frame.assign(**{name: column(frame[name]) for name in frame.select_dtypes("floating")})
-
-
-def table_html(frame: pd.DataFrame) -> str:
-    with pd.option_context("display.max_colwidth", None):
-        return str(_formatted(frame).to_html(index=False, border=0, escape=True))
+    values: pd.Series
+    of: str
+    unit: str
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -51,13 +41,15 @@ class Result:
 
     `tensor` is detached and in TransformerLens's axis order, with NaN in impossible cells. `df` is the
     same as a tidy table without them. `conventions` records the choices behind the numbers, and `notes`
-    what limits them.
+    what limits them. Like results subtract, so `a - b` compares two models.
     """
 
     title: str
     tensor: Tensor
     conventions: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    _is_difference: bool = False
+    _signed: bool = False  # Whether a large fall matters as much as a large rise, so that printing ranks by size.
 
     @property
     def df(self) -> pd.DataFrame:
@@ -67,22 +59,53 @@ class Result:
         """A plotly figure, returned rather than shown."""
         raise NotImplementedError
 
-    def top(self, k: int = 10) -> pd.DataFrame:
-        """The `k` highest rows."""
+    def top(self, k: int = 10, *, by: Ranking | None = None) -> pd.DataFrame:
+        """The `k` best rows. `by` ranks them by `"size"` whatever their sign, or takes the `"highest"` or `"lowest"`.
+
+        By default that is the highest, or for terms, effects and differences the largest in size.
+        """
         check_count("k", k)
-        return self._best(k)[0].reset_index(drop=True)
+        check_choice("by", by, (None, "size", "highest", "lowest"))
+        if by is None and self._is_difference:
+            by = "size"
+        return safe_to_print(self._best(k, by)[0].reset_index(drop=True))
+
+    def __sub__(self: _Self, other: "Result") -> _Self:
+        if not isinstance(other, Result):
+            return NotImplemented
+        if type(self) is not type(other):
+            raise refuse(f"kind: {self.title!r} and {other.title!r}")
+        own_fields = self._difference(other)
+        further_notes = own_fields.pop("notes", ())
+        changes = shared_fields(self, other, but_for=own_fields)
+        changes["notes"] += further_notes
+        return replace(self, **changes | own_fields)
+
+    def _difference(self, other: Any) -> dict[str, Any]:
+        """The fields of `self - other` that take more than subtracting, and further notes. Unlike ones are refused."""
+        raise NotImplementedError
+
+    def _summary(self) -> Summary:
+        raise NotImplementedError
+
+    @property
+    def _shows_sizes(self) -> bool:
+        return self._signed or self._is_difference
 
     def _ranked(self) -> pd.DataFrame:
         raise NotImplementedError
 
-    def _best(self, k: int) -> tuple[pd.DataFrame, int]:
+    def _best(self, k: int, by: Ranking | None = None) -> tuple[pd.DataFrame, int]:
         """The first `k` of the ranked rows, and how many there are in all."""
-        ranked = self._ranked()
+        ranked = self._ranked() if by is None else self._ranked_by(by)
         return ranked.head(k), len(ranked)
+
+    def _ranked_by(self, by: Ranking) -> pd.DataFrame:
+        raise NotImplementedError
 
     def _shown(self) -> pd.DataFrame:
         """What the `repr` lists, best first and ready to print."""
-        return readable(self._ranked())
+        return readable(self._ranked_by("size") if self._shows_sizes else self._ranked())
 
     def _remarks(self) -> list[str]:
         values = {f.name: getattr(self, f.name) for f in fields(self)}
@@ -96,12 +119,12 @@ class Result:
         return shown, more + self._remarks()
 
     def _first_shown(self, k: int) -> tuple[pd.DataFrame, int]:
-        best, count = self._best(k)
+        best, count = self._best(k, "size" if self._shows_sizes else None)
         return readable(best), count
 
     def __repr__(self) -> str:
         shown, remarks = self._preview()
-        table = [_formatted(shown).to_string(index=False)] if len(shown) else []
+        table = [formatted(shown).to_string(index=False)] if len(shown) else []
         return printable("\n".join([self.title, *table, *remarks]))
 
     def _repr_html_(self) -> str:

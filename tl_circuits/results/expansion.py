@@ -11,8 +11,9 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.pictures import charts
-from tl_circuits.results.base import Result
-from tl_circuits.results.scores import at_chosen_positions, counting_axis, tidy, with_tokens
+from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
+from tl_circuits.results.differences import check_shapes, difference, refuse, token_notes
+from tl_circuits.results.scores import at_chosen_positions, check_same_positions, counting_axis, tidy, with_tokens
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -84,17 +85,44 @@ class Expansion(Result):
         summary = self._terms.assign(mean=torch.cat(means).tolist(), size=torch.cat(sizes).tolist())
         return summary.sort_values("size", ascending=False, kind="stable")
 
+    def _ranked_by(self, by: Ranking) -> pd.DataFrame:
+        return self._ranked() if by == "size" else ranked_by(self._ranked(), "mean", by)
+
+    @property
+    def _plotted(self) -> tuple[str, str]:
+        return ("size", "spread of the score") if self._of_attention else ("mean", "mean logit")
+
+    def _summary(self) -> Summary:
+        value, unit = self._plotted
+        return Summary(self._ranked().set_index("term")[value], "term", unit)
+
+    def _difference(self, other: Any) -> dict[str, Any]:
+        if self.labels != other.labels:
+            raise refuse("their terms", "Use models of one shape, and the same max_order and grouping.")
+        check_shapes(self.tensor, other.tensor)
+        check_same_positions(self._positions, other._positions)
+        by_head = None
+        if self._by_head is not None and other._by_head is not None and self._by_head[0] == other._by_head[0]:
+            by_head = self._by_head[0], difference("terms", self._by_head[1], other._by_head[1])
+        return {"_by_head": by_head, "notes": token_notes(self._ids, other._ids)}
+
+    def _at(self, counted: Tensor, conventions: dict[str, Any]) -> "Expansion":
+        """Terms of the logits, at only the positions that count."""
+        tensor = self.tensor.masked_fill(~counted, torch.nan)
+        return replace(self, tensor=tensor, conventions={**self.conventions, **conventions}, _by_head=None)
+
     def _remarks(self) -> list[str]:
         remarks = super()._remarks()
         if self._by_head is not None and "head" not in self._terms and "remainder" in self.labels:
             remarks.insert(0, "Longer paths are in the remainder; .by('head') divides that too.")
         if self.tensor.shape[2] > 1:
             option = "destination" if self._of_attention else "position"
-            remarks.insert(0, f"Terms are ranked over all positions; {option}= explains one.")
+            where = "the positions that count" if "positions" in self.conventions else "all positions"
+            remarks.insert(0, f"Terms are ranked over {where}; {option}= explains one.")
         return remarks
 
     def plot(self) -> Any:
         rows = self._ranked().head(16)
-        value, unit = ("size", "spread of the score") if self._of_attention else ("mean", "mean logit")
+        value, unit = self._plotted
         labels = [label.replace("->", "→") for label in rows["term"]]
         return charts.bars(labels, rows[value], title=self.title, of="term", unit=unit)

@@ -1,12 +1,15 @@
 """Tables that carry a conclusion of their own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
-from tl_circuits.core.heads import Head
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.heads import Head, HeadGrid
 from tl_circuits.pictures import charts, paper
+from tl_circuits.results.base import Ranking, Summary, ranked_by
+from tl_circuits.results.differences import check_shapes, frame_difference
 from tl_circuits.results.scores import Scores
 from tl_circuits.results.tables import Table
 
@@ -31,6 +34,12 @@ class InContextScore(Table):
     score: float
     standard_error: float
 
+    def _difference(self, other: Any) -> dict[str, Any]:
+        """The tensor has a place for every position, and the table only for those that count."""
+        check_shapes(self.tensor, other.tensor)
+        by_row = [replace(result, tensor=result.tensor[result.tensor.isfinite()]) for result in (self, other)]
+        return {"_frame": Table._difference(*by_row)["_frame"]}
+
     def plot(self) -> Any:
         panels = {"loss (nats)": {"loss": self._frame["loss"]}}
         return charts.lines(self._frame["position"], panels, title=self.title, x_title="position")
@@ -41,6 +50,8 @@ class PositivityPlane(Table):
     """[head, (QK, OV)] positivity. Induction heads sit where both are near 1."""
 
     def plot(self) -> Any:
+        if self._is_difference:
+            return super().plot()
         heads, qk, ov = (list(self._frame[name]) for name in ("head", "qk_positivity", "ov_positivity"))
         return paper.positivity_plane(heads, qk, ov, title=self.title)
 
@@ -63,6 +74,13 @@ class InductionCircuit(Table):
     def __bool__(self) -> bool:
         return bool(self.heads)
 
+    def _summary(self) -> Summary:
+        heads = HeadGrid(*self.tensor.shape).all()
+        return Summary(pd.Series(self.tensor.flatten().tolist(), list(map(str, heads))), "head", "induction score")
+
+    def _difference(self, other: Any) -> dict[str, Any]:
+        raise CircuitsError("A circuit is a finding, and has no difference. Subtract two .ablations, or head_scores.")
+
     def plot(self) -> Any:
         return self.ablations.plot()
 
@@ -79,7 +97,12 @@ class ResidualSubspaces(Table):
     overlap: float
     deletion: Scores
 
+    def _difference(self, other: Any) -> dict[str, Any]:
+        return super()._difference(other) | {"spectra": frame_difference(self.spectra, other.spectra, ["dimension"])}
+
     def plot(self) -> Any:
+        if self._is_difference:
+            return super().plot()
         series = {name: self.spectra[name] / self.spectra[name].max() for name in ("embedding", "unembedding")}
         title = "Singular values of the embedding and unembedding"
         return charts.lines(
@@ -89,7 +112,10 @@ class ResidualSubspaces(Table):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class History(Table):
-    """A row for each measurement of a training run; `tensor` is the held-out loss."""
+    """A row for each measurement of a training run; `tensor` is the held-out loss, which `by=` ranks."""
+
+    def _ranked_by(self, by: Ranking) -> pd.DataFrame:
+        return ranked_by(self._frame, "held_out_loss", by)
 
     def _shown(self) -> pd.DataFrame:
         return self._frame.iloc[::-1].dropna(axis=1, how="all")
@@ -98,11 +124,13 @@ class History(Table):
         """The phase change shows as a jump in the induction score."""
         wanted = {
             "loss (nats)": ("loss", "held_out_loss"),
+            "accuracy": ("held_out_accuracy",),
             "best head's score": ("previous_token", "induction", "positivity"),
             "in context (nats)": ("second_copy_gain", "in_context_score"),
         }
+        measured = self._frame.dropna(axis=1, how="all")
         panels = {
-            unit: {name.replace("_", " "): self._frame[name] for name in names if self._frame[name].notna().any()}
+            unit: {name.replace("_", " "): measured[name] for name in names if name in measured}
             for unit, names in wanted.items()
         }
         drawn = {unit: series for unit, series in panels.items() if series}
@@ -115,6 +143,9 @@ class Reproduction(Table):
 
     def __bool__(self) -> bool:
         return bool(self._frame["holds"].all())
+
+    def _difference(self, other: Any) -> dict[str, Any]:
+        raise CircuitsError("Verdicts have no difference. Compare the two .df, or subtract the analyses behind them.")
 
     def _preview(self) -> tuple[pd.DataFrame, list[str]]:
         return self._frame, self._remarks()

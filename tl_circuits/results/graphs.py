@@ -46,6 +46,7 @@ class PathEffects(Table):
     """A row for each end-to-end path, largest first."""
 
     _routes: Mapping[str, Path]
+    _subtracts_shared_rows = True
 
     def _ranked(self) -> pd.DataFrame:
         return by_size(self._frame)
@@ -127,6 +128,9 @@ class Circuit(Table):
 
     def __bool__(self) -> bool:
         return self._is_faithful
+
+    def _difference(self, other: Any) -> dict[str, Any]:
+        raise CircuitsError("A circuit is a finding, and has no difference. Subtract two results of trace.")
 
     def _ranked(self) -> pd.DataFrame:
         return by_size(self._frame)

@@ -13,7 +13,9 @@ from tl_circuits.core.devices import CPU, check_fits, tiles
 from tl_circuits.core.heads import HeadGrid, HeadLike
 from tl_circuits.pictures import charts
 from tl_circuits.pictures.style import token_label
-from tl_circuits.results.base import Result
+from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
+from tl_circuits.results.differences import check_shapes, extras_difference, refuse, token_notes
+from tl_circuits.results.display import readable, safe_to_print
 
 # An axis gives each of its places a value in one or more columns. The last column names it in plots.
 Axis = Mapping[str, Sequence[Any]]
@@ -33,6 +35,17 @@ def counting_axis(name: str, size: int) -> Axis:
 
 def _size(axis: Axis) -> int:
     return len(next(iter(axis.values())))
+
+
+def _as_lists(axis: Axis) -> dict[str, list[Any]]:
+    return {name: list(column) for name, column in axis.items()}
+
+
+def numbered_if_repeated(values: pd.Series, names: Sequence[str]) -> pd.Series:
+    """The values by name. Two tokens can print alike, so a name's later uses are numbered."""
+    uses = pd.Series(names, dtype=object).groupby(list(names)).cumcount() if len(names) else []
+    unique = [f"{name} ({use + 1})" if use else name for name, use in zip(names, uses, strict=True)]
+    return pd.Series(values.to_numpy(float), index=pd.Index(unique, dtype=object))
 
 
 def tidy(axes: Sequence[Axis], values: Mapping[str, Tensor], cells: np.ndarray | None = None) -> pd.DataFrame:
@@ -64,7 +77,25 @@ class Scores(Result):
         return tidy(self._axes, {self._value: self.tensor, **self._extras})
 
     def _ranked(self) -> pd.DataFrame:
-        return self.df.sort_values(self._value, ascending=False, kind="stable")
+        return self._ranked_by("highest")
+
+    def _ranked_by(self, by: Ranking) -> pd.DataFrame:
+        return ranked_by(self.df, self._value, by)
+
+    def _difference(self, other: Any) -> dict[str, Any]:
+        if (self._value, self._unit) != (other._value, other._unit):
+            raise refuse(f"what they measure: {self.title!r} and {other.title!r}")
+        check_shapes(self.tensor, other.tensor)
+        if list(map(_as_lists, self._axes)) != list(map(_as_lists, other._axes)):
+            raise refuse("the heads, tokens or positions along their axes")
+        return {"_extras": extras_difference(self._extras, other._extras)}
+
+    def _summary(self) -> Summary:
+        frame = self.df
+        columns = [name for axis in self._axes for name in axis if not name.endswith(("layer", "_id"))]
+        rows = readable(frame)[columns].itertuples(index=False)
+        names = [" → ".join(str(label) for label in row if pd.notna(label)) for row in rows]
+        return Summary(numbered_if_repeated(frame[self._value], names), " → ".join(columns), self._unit)
 
     def plot(self) -> Any:
         if "standard_error" in self._extras:
@@ -74,6 +105,10 @@ class Scores(Result):
                 list(rows["head"]), rows[self._value], errors=errors, title=self.title, of="head", unit=self._unit
             )
         axes = self._axes
+        if len(axes) == 1 and self.tensor.ndim < 2:
+            summary = self._summary()
+            names = list(summary.values.index)
+            return charts.bars(names, summary.values, title=self.title, of=summary.of, unit=self._unit)
         if len(axes) == 1:
             axes = counting_axis("layer", len(self.tensor)), counting_axis("head", self.tensor.shape[1])
         (y, rows), (x, columns) = (list(axis.items())[-1] for axis in axes[-2:])
@@ -87,6 +122,7 @@ class Scores(Result):
             x=x,
             y=y,
             unit=self._unit,
+            signed=self._is_difference,
         )
 
     def _labels(self, column: Sequence[Any]) -> list[str]:
@@ -124,8 +160,11 @@ class PositionPreferences(Scores):
 
     positional: Tensor
 
-    def _ranked(self) -> pd.DataFrame:
-        return super()._ranked().drop_duplicates("head")
+    def _ranked_by(self, by: Ranking) -> pd.DataFrame:
+        return super()._ranked_by(by).drop_duplicates("head")
+
+    def _summary(self) -> Summary:
+        return Summary(pd.Series(self.positional.flatten().tolist(), self._axes[0]["head"]), "head", "positional share")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -135,6 +174,7 @@ class TokenPairs(Scores):
     _tokens: Sequence[Sequence[str]]
     _ids: Tensor
     _positions: Tensor | None = None  # Each row's one destination, if one was chosen.
+    _signed: bool = True
 
     def _with_tokens(self, frame: pd.DataFrame) -> pd.DataFrame:
         frame = at_chosen_positions(frame, "destination", self._positions)
@@ -144,15 +184,20 @@ class TokenPairs(Scores):
     def df(self) -> pd.DataFrame:
         return self._with_tokens(super().df)
 
-    def _best(self, k: int) -> tuple[pd.DataFrame, int]:
+    def _difference(self, other: Any) -> dict[str, Any]:
+        check_same_positions(self._positions, other._positions)
+        return super()._difference(other) | {"notes": token_notes(self._ids, other._ids)}
+
+    def _best(self, k: int, by: Ranking | None = None) -> tuple[pd.DataFrame, int]:
         """These grids are large, so only the rows that are wanted are made."""
         flat, cells, count = self.tensor.flatten(), [], 0
+        key = {"size": torch.abs, "lowest": torch.neg}.get(by or "highest", torch.positive)
         for part in tiles(len(flat), 1, flat.device):
             count += int(flat[part].isfinite().sum())
-            cells.append(part.start + _highest(flat[part], k))
+            cells.append(part.start + _highest(key(flat[part]), k))
         candidates = torch.cat(cells)
-        best = candidates[_highest(flat[candidates], k)].cpu().numpy()
-        return self._with_tokens(tidy(self._axes, {self._value: self.tensor}, best)), count
+        best = candidates[_highest(key(flat[candidates]), k)].cpu().numpy()
+        return self._with_tokens(tidy(self._axes, {self._value: self.tensor, **self._extras}, best)), count
 
     def plot(self) -> Any:
         if self._positions is None:
@@ -163,7 +208,9 @@ class TokenPairs(Scores):
         return charts.bars(self._labels(rows["source"]), rows[self._value], title=title, of="source", unit=self._unit)
 
     def _labels(self, column: Sequence[Any]) -> list[str]:
-        return [f"{token_label(self._tokens[0][position])} {position}" for position in column]
+        tokens = [token_label(self._tokens[0][position]) for position in column]
+        between = " at " if all(token.isdecimal() for token in tokens) else " "  # A toy model's tokens are numbers too.
+        return [f"{token}{between}{position}" for token, position in zip(tokens, column, strict=True)]
 
 
 def _highest(values: Tensor, k: int) -> Tensor:
@@ -172,6 +219,11 @@ def _highest(values: Tensor, k: int) -> Tensor:
     lowest = values.topk(min(k, len(values))).values[-1:]
     places = ((values >= lowest) & (values > -torch.inf)).nonzero()[:, 0]
     return places[values[places].argsort(descending=True, stable=True)[:k]]
+
+
+def check_same_positions(ours: Tensor | None, theirs: Tensor | None) -> None:
+    if (ours is None) != (theirs is None):
+        raise refuse("their positions")
 
 
 def at_chosen_positions(frame: pd.DataFrame, column: str, positions: Tensor | None) -> pd.DataFrame:
@@ -187,4 +239,4 @@ def with_tokens(frame: pd.DataFrame, tokens: Sequence[Sequence[str]], ids: Tenso
     for name, column in at.items():
         place = frame["batch"].to_numpy(int), frame[column].to_numpy(int)
         frame = frame.assign(**{f"{name}_token": texts[place], f"{name}_token_id": numbers[place]})
-    return frame
+    return safe_to_print(frame)

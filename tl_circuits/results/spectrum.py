@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+from torch import Tensor
 
 from tl_circuits.core import lowrank
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.heads import HeadGrid, HeadsLike
 from tl_circuits.pictures import paper
-from tl_circuits.results.base import Result
+from tl_circuits.results.base import Ranking, Result, Summary
+from tl_circuits.results.differences import check_shapes, difference
 from tl_circuits.results.scores import Scores, counting_axis, head_axis, tidy
 
 _MOST_PANELS = 24
@@ -18,6 +20,9 @@ _MOST_PANELS = 24
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Spectrum(Result):
     """Complex eigenvalues [layer, head, d_head], largest first. `top` ranks heads by positivity."""
+
+    _signed: bool = True
+    _positivity: Tensor | None = None  # Of a difference, where it does not follow from the eigenvalues.
 
     @property
     def _grid(self) -> HeadGrid:
@@ -28,12 +33,14 @@ class Spectrum(Result):
         """`Re sum(lambda) / sum(abs(lambda))` for each head, from -1 to 1."""
         return Scores(
             title=f"Positivity of {self.title}",
-            tensor=lowrank.positivity(self.tensor),
+            tensor=lowrank.positivity(self.tensor) if self._positivity is None else self._positivity,
             conventions=self.conventions,
             notes=self.notes,
             _axes=(head_axis(self._grid),),
             _value="positivity",
             _unit="positivity",
+            _signed=True,
+            _is_difference=self._is_difference,
         )
 
     @property
@@ -44,8 +51,22 @@ class Spectrum(Result):
     def _ranked(self) -> pd.DataFrame:
         return self.positivity._ranked()
 
+    def _ranked_by(self, by: Ranking) -> pd.DataFrame:
+        return self.positivity._ranked_by(by)
+
+    def _summary(self) -> Summary:
+        return self.positivity._summary()
+
+    def _difference(self, other: Any) -> dict[str, Any]:
+        check_shapes(self.tensor, other.tensor)
+        positivity = difference("positivity", self.positivity.tensor, other.positivity.tensor)
+        note = "Eigenvalues are paired only by their rank in size. Positivity is the first's less the second's."
+        return {"_positivity": positivity, "notes": (note,)}
+
     def plot(self, heads: HeadsLike | None = None) -> Any:
         """A panel for each head. Unless `heads` names them, a large model shows its 24 most extreme."""
+        if self._is_difference:
+            return self.positivity.plot()
         values, positivity = self.tensor.cpu(), lowrank.positivity(self.tensor).cpu()
         chosen = [head for head in self._grid.many(heads) if not positivity[head].isnan()]
         if not chosen:

@@ -1,7 +1,9 @@
 """Results that are a list of rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from string import Formatter
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -11,7 +13,10 @@ from tl_circuits.core.devices import CPU
 from tl_circuits.core.text import visible
 from tl_circuits.pictures import charts
 from tl_circuits.pictures.style import token_label
-from tl_circuits.results.base import Result, readable, token_columns
+from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
+from tl_circuits.results.differences import difference, frame_difference, refuse
+from tl_circuits.results.display import readable, safe_to_print, token_columns
+from tl_circuits.results.scores import numbered_if_repeated
 
 _MOST_BARS = 24
 
@@ -30,26 +35,64 @@ class Table(Result):
     _label: str  # A row's name in plots, as a format string over its columns.
     _of: str
     _in_order: bool = False  # Whether to show the rows as they come, rather than best first.
+    _subtracts_shared_rows: ClassVar[bool] = False  # For a search's findings, whose rows the user can't choose.
 
     @property
     def df(self) -> pd.DataFrame:
-        return self._frame.copy()
+        return safe_to_print(self._frame.copy())
 
     def _ranked(self) -> pd.DataFrame:
-        return self._frame.sort_values(self._value, ascending=False, kind="stable")
+        return ranked_by(self._frame, self._value, "highest")
+
+    def _ranked_by(self, by: Ranking) -> pd.DataFrame:
+        return ranked_by(self._frame, self._value, by)
+
+    def _in_shown_order(self) -> pd.DataFrame:
+        if self._in_order:
+            return self._frame
+        return self._ranked_by("size") if self._shows_sizes else self._ranked()
+
+    def _names(self, rows: pd.DataFrame, spell: Callable[[str], str]) -> list[str]:
+        spelt = rows.assign(**{column: rows[column].map(spell) for column in token_columns(rows)})
+        return [self._label.format(**row) for row in spelt.to_dict("records")]
+
+    def _summary(self) -> Summary:
+        values = numbered_if_repeated(self._frame[self._value], self._names(self._frame, visible))
+        return Summary(values, self._of, self._unit)
+
+    def _keys(self) -> list[str]:
+        """The columns that say which row is which."""
+        named = [name for _, name, _, _ in Formatter().parse(self._label) if name]
+        return named + [f"{name}_id" for name in named if f"{name}_id" in self._frame]
+
+    def _difference(self, other: Any) -> dict[str, Any]:
+        if (self._value, self._unit, self._label) != (other._value, other._unit, other._label):
+            raise refuse(f"what they measure: {self.title!r} and {other.title!r}")
+        keys = self._keys()
+        ours, theirs = (list(result._frame[keys].itertuples(index=False)) for result in (self, other))
+        places = {key: place for place, key in enumerate(theirs)}
+        kept = [place for place, key in enumerate(ours) if key in places]
+        order = [places[ours[place]] for place in kept]
+        frames = self._frame.iloc[kept].reset_index(drop=True), other._frame.iloc[order].reset_index(drop=True)
+        frame = frame_difference(*frames, keys)
+        if len(kept) == len(ours) == len(theirs) and self.tensor.shape == other.tensor.shape:
+            aligned = other.tensor.reshape(len(order), -1)[order].view(other.tensor.shape) if order else other.tensor
+            return {"_frame": frame, "tensor": difference("values", self.tensor, aligned)}
+        if not self._subtracts_shared_rows:
+            raise refuse("their rows", "Name the same heads and tokens in both calls, or subtract two circuit_tables.")
+        note = f"Only the {len(kept):,} rows that both results list are compared."
+        return {"_frame": frame, "tensor": columns_of(frame, self._value, self.tensor), "notes": (note,)}
 
     def _shown(self) -> pd.DataFrame:
-        return readable(self._frame if self._in_order else self._ranked())
+        return readable(self._in_shown_order())
 
     def _first_shown(self, k: int) -> tuple[pd.DataFrame, int]:
         shown = self._shown()
         return shown.head(k), len(shown)
 
     def plot(self) -> Any:
-        rows = (self._frame if self._in_order else self._ranked()).head(_MOST_BARS)
-        named = rows.assign(**{column: rows[column].map(token_label) for column in token_columns(rows)})
-        labels = [self._label.format(**row) for row in named.to_dict("records")]
-        errors = rows.get("standard_error")
+        rows = self._in_shown_order().head(_MOST_BARS)
+        labels, errors = self._names(rows, token_label), rows.get("standard_error")
         return charts.bars(labels, rows[self._value], errors=errors, title=self.title, of=self._of, unit=self._unit)
 
 
@@ -98,6 +141,8 @@ class SkipTrigrams(Table):
         ]
 
     def _shown(self) -> pd.DataFrame:
+        if not self._frame.duplicated(["head", "source_id"]).any():  # Single triples, as when all three are named.
+            return super()._shown()
         rows = [(head, source, _inline(to), _inline(outs)) for head, source, to, outs in self._by_source()]
         frame = pd.DataFrame(rows, columns=["head", "source", "destinations (qk)", "outs (ov)"])
         # Each head's best source first, so that a short preview shows them all.
@@ -131,7 +176,14 @@ class CopyingScores(Table):
 
     random: pd.DataFrame
 
+    def _difference(self, other: Any) -> dict[str, Any]:
+        means = self.random["mean"] - other.random["mean"]
+        spreads = difference("error", self.random["std"], other.random["std"])
+        return super()._difference(other) | {"random": pd.DataFrame({"mean": means, "std": spreads})}
+
     def plot(self) -> Any:
+        if self._is_difference:
+            return super().plot()
         mean, spread = self.random.loc["positivity"]
         return charts.histogram(
             list(self._frame["head"]),

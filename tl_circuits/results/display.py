@@ -1,0 +1,75 @@
+"""Tables as text, with nothing in them that a terminal would obey."""
+
+from typing import Any
+
+import pandas as pd
+
+from tl_circuits.core.text import printable, visible
+
+_ESCAPED_BY_PANDAS = str.maketrans("", "", "\t\n\r")
+
+
+def token_columns(frame: pd.DataFrame) -> list[str]:
+    return [column for column in frame.columns if f"{column}_id" in frame.columns]
+
+
+def readable(frame: pd.DataFrame) -> pd.DataFrame:
+    """A frame to show: tokens made visible, and their ids left out."""
+    tokens = token_columns(frame)
+    shown = frame.assign(**{column: frame[column].map(visible) for column in tokens})
+    return shown.drop(columns=[f"{column}_id" for column in tokens])
+
+
+def formatted(frame: pd.DataFrame) -> pd.DataFrame:
+    """Three decimals, unless that would show a whole column as zeros."""
+
+    def column(values: pd.Series) -> list[str]:
+        whole = values.name.endswith("rank")
+        form = "{:.0f}" if whole else "{:.1e}" if 0 < values.abs().max() < 0.01 else "{:.3f}"
+        return ["" if pd.isna(value) else form.format(value).replace("0.0e+00", "0") for value in values]
+
+    return frame.assign(**{name: column(frame[name]) for name in frame.select_dtypes("floating")})
+
+
+def table_html(frame: pd.DataFrame) -> str:
+    with pd.option_context("display.max_colwidth", None):
+        return str(formatted(frame).to_html(index=False, border=0, escape=True))
+
+
+class _PrintsSafely:
+    def __repr__(self) -> str:
+        return printable(super().__repr__())
+
+    def to_string(self, *args: Any, **kwargs: Any) -> str | None:
+        text = super().to_string(*args, **kwargs)  # type: ignore[misc]
+        return None if text is None else printable(text)
+
+    @property
+    def _constructor_sliced(self) -> type:
+        return TokenSeries
+
+    @property
+    def _constructor_expanddim(self) -> type:
+        return TokenFrame
+
+
+class TokenSeries(_PrintsSafely, pd.Series):
+    @property
+    def _constructor(self) -> type:
+        return TokenSeries
+
+
+class TokenFrame(_PrintsSafely, pd.DataFrame):
+    """Its tokens are the real ones. Only printing spells out their control characters."""
+
+    @property
+    def _constructor(self) -> type:
+        return TokenFrame
+
+
+def safe_to_print(frame: pd.DataFrame) -> pd.DataFrame:
+    """The frame itself, unless one of its tokens would be obeyed or hidden if pandas printed it."""
+    tokens = (token for column in token_columns(frame) for token in frame[column].dropna().unique())
+    if all(str(token).translate(_ESCAPED_BY_PANDAS).isprintable() for token in tokens):
+        return frame
+    return TokenFrame(frame)
