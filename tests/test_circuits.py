@@ -127,7 +127,7 @@ def test_mlp0_is_the_stream_after_the_first_mlp():
     close(tlc.ov_circuit(model, "L1H0").AB, stream @ d.C / d.scale(stream) @ d.OV((1, 0)) @ d.U, 1e-7)
     close(tlc.ov_circuit(model, "L0H0").AB, d.X @ d.OV((0, 0)) @ d.U)
     differ(tlc.ov_circuit(model, "L1H0").AB, d.X @ d.OV((1, 0)) @ d.U)
-    assert "MLP" in tlc.skip_trigrams(model).notes[0] and not tlc.skip_trigrams(random_model()).notes
+    assert "MLP" in tlc.skip_trigrams(model).notes[0] and "MLP" not in repr(tlc.skip_trigrams(random_model()))
 
 
 @pytest.mark.contract

@@ -24,6 +24,7 @@ ANALYSES = {
     "ov_eigenvalues": lambda m, x: tlc.ov_eigenvalues(m).positivity,
     "qk_eigenvalues": lambda m, x: tlc.qk_eigenvalues(m, key_via="L0H1").positivity,
     "ov_eigenvectors": lambda m, x: tlc.ov_eigenvectors(m, "L0H1"),
+    "circuit_table": lambda m, x: tlc.circuit_table(m, "L1H1", "QK", [1, 2, 3], key_via="L0H0"),
     "copying_scores": lambda m, x: tlc.copying_scores(m),
     "position_preferences": lambda m, x: tlc.position_preferences(m),
     "composition": lambda m, x: tlc.composition(m, "Q"),

@@ -79,7 +79,7 @@ def flip_a_bit(folder):
         (lambda f: edit_config(f, lambda c: c.pop("architecture")), "lacks 'architecture'"),
         (lambda f: edit_config(f, lambda c: c["architecture"].update(d_head=3)), "shapes"),
         (lambda f: edit_config(f, lambda c: c["architecture"].update(n_heads="8")), "damaged.*n_heads"),
-        (lambda f: edit_config(f, lambda c: c.update(format_version=2)), "newer format.*Upgrade"),
+        (lambda f: edit_config(f, lambda c: c.update(format_version=3)), "newer format.*Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_folder_is_refused(saved, damage, message):

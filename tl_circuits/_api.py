@@ -27,13 +27,16 @@ from tl_circuits.results.graphs import Circuit, Graph
 from tl_circuits.results.scores import Scores
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.results.tables import Table
+from tl_circuits.results.tracked import Tracked
 from tl_circuits.studies.bugs import skip_trigram_bugs
 from tl_circuits.studies.circuit import find_circuit
 from tl_circuits.studies.fidelity import table_fidelity
 from tl_circuits.studies.induction import induction_circuit, positivity_plane
 from tl_circuits.studies.reproduce import reproduce
+from tl_circuits.training.tracking import track
 from tl_circuits.training.trainer import train
 from tl_circuits.weights.bigrams import bigrams
+from tl_circuits.weights.circuit_table import circuit_table
 from tl_circuits.weights.circuits import ov_circuit, qk_circuit, top_entries, virtual_weights
 from tl_circuits.weights.composition import composition
 from tl_circuits.weights.copying import copying_scores
@@ -60,6 +63,7 @@ __all__ = [
     "Scores",
     "Spectrum",
     "Table",
+    "Tracked",
     "ablate",
     "ablate_edge",
     "ablate_except",
@@ -68,6 +72,7 @@ __all__ = [
     "attn_only",
     "attn_only_config",
     "bigrams",
+    "circuit_table",
     "composition",
     "composition_importance",
     "copying_scores",
@@ -99,6 +104,7 @@ __all__ = [
     "term_sources",
     "top_entries",
     "trace",
+    "track",
     "train",
     "virtual_weights",
 ]

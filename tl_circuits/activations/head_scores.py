@@ -12,8 +12,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tl_circuits.activations.probes import run_or_probe
+from tl_circuits.activations.scored import chosen_mask, position_conventions
 from tl_circuits.core.batch import Batch
 from tl_circuits.core.errors import CircuitsError, check_choice
+from tl_circuits.core.positions import Positions
+from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.hooks import hook_name
 from tl_circuits.host.inputs import Input
@@ -42,30 +45,44 @@ def _attention_on(wanted: Wanted, pattern: Float[Tensor, "batch head destination
 
 
 @analysis
-def head_scores(model: Any, kind: str, input: Input | None = None, *, cache: Any = None, seed: int = 0) -> Scores:
+def head_scores(
+    model: Any,
+    kind: str,
+    input: Input | None = None,
+    *,
+    positions: Positions | None = None,
+    start_token: Token | None = None,
+    cache: Any = None,
+    seed: int = 0,
+) -> Scores:
     """Scores [layer, head], by default on `repeated_tokens(model, seed=seed)`.
 
     `kind` is `"previous_token"`, `"duplicate_token"` (earlier copies of the query's token) or
-    `"induction"` (the positions just after those copies).
+    `"induction"` (the positions just after those copies). `positions` (indices, a slice or a mask) are the
+    queries to average over. `start_token` is as in `repeated_tokens`.
     """
     check_choice("kind", kind, _TITLES)
-    view = read(model, "heads")
+    view = read(model, "heads").starting_with(start_token)
     view.heads.need_layers(1, "head_scores")
     names = [hook_name("pattern", layer) for layer in range(view.heads.n_layers)]
     run, totals, queries = run_or_probe(view, input, cache, seed=seed, min_length=2), [], []
+    chosen = chosen_mask(positions, run.batch)
     for piece in run.pieces(_TITLES[kind]):
-        wanted = wanted_positions(piece.batch, kind)
+        wanted = wanted_positions(piece.batch, kind) & chosen[piece.rows, :, None]
         totals.append(torch.stack(piece.get(names, partial(_attention_on, wanted))))
         queries.append(wanted.any(-1).sum())
     if not (n_queries := torch.stack(queries).sum()):
+        if positions is not None:
+            raise CircuitsError(f"None of these positions has a {kind} position to attend to. Choose later ones.")
         raise CircuitsError(f"No token repeats in this input, so it has no {kind} score. Leave the input out.")
     scores = torch.stack(totals).sum(0) / n_queries
     run.check_finite(scores)
+    probe = {"input": "repeated tokens", "seed": seed} if input is None else {}
     return Scores(
         title=_TITLES[kind],
         tensor=scores,
         notes=run.notes,
-        conventions={"input": "repeated tokens", "seed": seed} if input is None else {},
+        conventions=probe | position_conventions(positions, chosen),
         _axes=(head_axis(view.heads),),
         _unit="attention",
     )

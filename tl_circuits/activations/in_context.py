@@ -9,7 +9,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.activations.probes import copies, repeated_tokens
+from tl_circuits.activations.scored import scored_predictions
 from tl_circuits.core.errors import CircuitsError, is_integer
+from tl_circuits.core.positions import Positions
 from tl_circuits.core.statistics import TokenMean
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.checks import refuse_unless_close
@@ -26,13 +28,14 @@ def token_losses(run: Run) -> Iterator[tuple[Run, Float[Tensor, "batch seq-1"]]]
     view, gaps = run.view, []
     uses_own_logits = run.cache is None and run.output_is_hooked
     for piece in run.pieces("Losses", numbers_per_token=view.n_outputs // 32 if uses_own_logits else 0):
+        targets = piece.batch.targets.clamp(max=view.n_outputs - 1)  # A token with no logit is never scored.
         if uses_own_logits:
             logits = piece.own_logits()[:, :-1].transpose(1, 2)
-            yield piece, torch.nn.functional.cross_entropy(logits, piece.batch.targets, reduction="none")
+            yield piece, torch.nn.functional.cross_entropy(logits, targets, reduction="none")
         else:
             stream = piece.final_stream()
             gaps += piece.output_gaps(stream)
-            yield piece, view.unembedding.losses(stream / view.final_norm.scale(stream), piece.batch.targets)
+            yield piece, view.unembedding.losses(stream / view.final_norm.scale(stream), targets)
     refuse_unless_close(gaps, "the losses would be wrong")
 
 
@@ -45,41 +48,62 @@ def _window(name: str, window: Any, length: int) -> slice:
     return slice(bounds[0] - 1, bounds[1] - 1)
 
 
+def _default_windows(predicted: list[int]) -> tuple[Window, Window]:
+    """Among the positions of the tokens that are predicted."""
+    span = min(len(predicted) + 1, 550)
+    first, width = max(1, span // 20), max(1, span // 10)
+    early, late = predicted[first - 1 : first - 1 + width], predicted[span - 1 - width : span - 1]
+    return (early[0], early[-1] + 1), (late[0], late[-1] + 1)
+
+
 @analysis
 def in_context_score(
-    model: Any, input: Input, *, early: Window | None = None, late: Window | None = None, cache: Any = None
+    model: Any,
+    input: Input,
+    *,
+    early: Window | None = None,
+    late: Window | None = None,
+    positions: Positions | None = None,
+    cache: Any = None,
 ) -> InContextScore:
     """The loss on `late` tokens minus that on `early` ones, with the loss at every position.
 
     Each is a position or a `(start, stop)`. The paper compares tokens 500 and 50. By default `late` is the
     last tenth of the first 550 tokens, and `early` a tenth centred on a tenth of the way in. Texts too
     short to reach `late` count only in the curve.
+
+    `positions` are those whose next-token prediction counts, by default all, or those that a toy model was
+    trained on. The default windows then lie among them, and the curve is NaN elsewhere.
     """
     view = read(model, "unembed")
     run = Run.of(view, input, cache, min_length=3)
     length = int(run.batch.lengths.max())
-    span = min(length, 550)
-    first, width = max(1, span // 20), max(1, span // 10)
-    early, late = ((first, first + width) if early is None else early, (span - width, span) if late is None else late)
+    scored = scored_predictions(view, run.batch, positions)
+    counts = scored.mask.sum(0)[: length - 1]
+    predicted = counts.nonzero()[:, 0] + 1
+    usual_early, usual_late = _default_windows(predicted.tolist())
+    early, late = (usual_early if early is None else early), (usual_late if late is None else late)
     windows = _window("early", early, length), _window("late", late, length)
     differences = TokenMean()
     sums = torch.zeros(length - 1, dtype=view.dtype, device=view.device)
     for piece, losses in token_losses(run):
-        sums += losses.where(piece.batch.predicts, 0).sum(0)[: length - 1]
-        losses = losses.where(piece.batch.predicts, torch.nan)
+        sums += losses.where(scored.mask[piece.rows], 0).sum(0)[: length - 1]
+        losses = losses.where(scored.mask[piece.rows], torch.nan)
         difference = (losses[:, windows[1]].nanmean(1) - losses[:, windows[0]].nanmean(1))[:, None]
         differences.add(difference, ~difference.isnan())
     score, error = differences.result()
-    curve = sums / run.batch.predicts.sum(0)[: length - 1]
-    run.check_finite(curve)
+    run.check_finite(sums)
+    curve, notes = sums / counts, run.notes + scored.notes
+    if score.isnan():
+        notes += ("There is no score, since no row has a prediction that counts in both windows.",)
     return InContextScore(
         title="Loss by position",
         tensor=curve,
         score=float(score),
         standard_error=float(error),
-        notes=run.notes,
-        conventions={"early": early, "late": late},
-        _frame=pd.DataFrame({"position": range(1, length), "loss": curve.cpu().numpy()}),
+        notes=notes,
+        conventions={"early": early, "late": late} | scored.conventions,
+        _frame=pd.DataFrame({"position": predicted.tolist(), "loss": curve[predicted - 1].cpu().numpy()}),
         _value="loss",
         _unit="nats",
         _label="{position}",
@@ -91,6 +115,6 @@ def in_context_score(
 def copy_losses(model: Any) -> tuple[float, float]:
     """The loss on the first and on the second copy of `repeated_tokens(model)`."""
     probe = repeated_tokens(model)
-    losses = in_context_score(model, probe).tensor
+    losses = in_context_score(model, probe, positions=slice(None)).tensor
     first, second = (float(losses[scored[0]].mean()) for scored in copies(probe))
     return first, second

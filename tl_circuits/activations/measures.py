@@ -114,7 +114,7 @@ class Loss(Measure):
         return self.scored[rows, self._first :]
 
     def __call__(self, end: Tensor, unembed: Unembed, rows: slice) -> Float[Tensor, "batch n"]:
-        targets = self.batch.targets[rows, self._first :]
+        targets = self.batch.targets[rows, self._first :].where(self.counted(rows), 0)  # Others may have no logit.
         places, wanted = end[:, :-1].flatten(0, 1), targets.flatten()
         losses = torch.empty_like(wanted, dtype=self.view.dtype)
         for part in vocabulary_tiles(len(places), self.view.vocabulary.size, self.view.device):

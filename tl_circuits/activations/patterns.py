@@ -30,6 +30,11 @@ from tl_circuits.results.scores import counting_axis
 Chain = tuple[Head, ...]
 Matrix = Float[Tensor, "batch destination source"]
 
+_SCALED = (
+    "real_attention is the model's own weight. scaled_attention (attention in .df and .tensor) is that times the "
+    "size of what the head moves, as a share of the head's largest."
+)
+
 
 def _chains(view: View, heads: Any) -> list[Chain]:
     items = [heads] if isinstance(heads, str) or not isinstance(heads, Iterable) else list(heads)
@@ -96,22 +101,30 @@ def attention(
 
     `heads` may include virtual heads, written `"L0H7 -> L1H2"`. `weighted` scales each source by how much
     the head moves from it, so that a head resting on the start token looks at rest. Each head is then
-    divided by its largest value in the sequence, to lie in [0, 1].
+    divided by its largest value in the sequence, to lie in [0, 1], and `df` has the model's own weight beside it,
+    as `real_attention`.
     """
     view = read(model, "heads", "ov") if weighted else read(model, "heads")
     view.heads.need_layers(1, "attention")
     chains, run = _chains(view, heads), Run.of(view, input, cache)
     check_count("The number of heads", len(chains))
     length, used = run.batch.length, sorted({head.layer for chain in chains for head in chain})
-    n_bytes = (2 * len(chains) + len(used) * view.heads.n_heads) * len(run.batch) * length**2 * view.dtype.itemsize
+    n_bytes = (
+        ((2 + weighted) * len(chains) + len(used) * view.heads.n_heads)
+        * len(run.batch)
+        * length**2
+        * view.dtype.itemsize
+    )
     check_fits("The patterns", n_bytes, view.device, "Name fewer heads, or shorten the input.")
     if weighted:
-        patterns = list(map(_Weighted(run, chains), chains))
+        weigh = _Weighted(run, chains)
+        values = torch.stack([weigh(chain) for chain in chains], 1)
+        extras = {"real_attention": torch.stack([_plain(chain, weigh.seen) for chain in chains], 1)}
     else:
         seen = run.named(hook_name("pattern", layer) for layer in used)
-        patterns = [_plain(chain, seen) for chain in chains]
+        values, extras = torch.stack([_plain(chain, seen) for chain in chains], 1), {}
     impossible = future(length, view.device) | ~run.batch.real[:, None, :, None]
-    values = torch.stack(patterns, 1).masked_fill_(impossible, 0)
+    values.masked_fill_(impossible, 0)
     run.check_finite(values.sum())
     if weighted:
         largest = values.amax((2, 3), keepdim=True)
@@ -120,7 +133,7 @@ def attention(
         title="Value-weighted attention" if weighted else "Attention",
         tensor=values.masked_fill_(impossible, torch.nan),
         conventions={"weighted": weighted},
-        notes=run.notes,
+        notes=run.notes + ((_SCALED,) if weighted else ()),
         _axes=(
             counting_axis("batch", len(values)),
             {"head": [Path.through(chain).label for chain in chains]},
@@ -128,6 +141,7 @@ def attention(
             counting_axis("source", length),
         ),
         _value="attention",
-        _unit="attention",
+        _unit="scaled attention" if weighted else "attention",
+        _extras=extras,
         **token_labels(run),
     )

@@ -1,5 +1,6 @@
 """Random tokens, repeated: text on which only induction can help."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from tl_circuits.core.batch import Batch
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.frequencies import ordinary_tokens
 from tl_circuits.host.hooks import EMBED
@@ -18,13 +20,14 @@ from tl_circuits.host.view import View
 
 @analysis
 def repeated_tokens(
-    model: Any, *, batch: int = 8, length: int | None = None, seed: int = 0
+    model: Any, *, batch: int = 8, length: int | None = None, start_token: Token | None = None, seed: int = 0
 ) -> Int[Tensor, "batch 1+2*length"]:
     """The start token, `length` random tokens, and the same again, on the model's device.
 
     Special and untrained tokens are left out. `length` defaults to 40, or what the context allows.
+    `start_token` is for a model that has no tokenizer to name one, and was not given one by `attn_only`.
     """
-    view = View(model)
+    view = View(model).starting_with(start_token)
     longest = (view.n_ctx - 1) // 2
     length = max(1, min(40, longest)) if length is None else length
     check_count("batch", batch)
@@ -53,5 +56,6 @@ def run_or_probe(view: View, input: Any, cache: Any = None, *, seed: int = 0, mi
     if input is None:
         if cache is not None and EMBED not in cache:
             raise CircuitsError("This cache does not show which tokens it is of. Pass them as the input.")
-        input = Batch.unpadded(repeated_tokens(view.model, seed=seed))
+        tokens = repeated_tokens(view.model, start_token=view.vocabulary.stated_start, seed=seed)
+        input = replace(Batch.unpadded(tokens), notes=view.vocabulary.start_notes)
     return Run.of(view, input, cache, min_length=min_length)

@@ -41,11 +41,13 @@ class Architecture:
     rotary_adjacent_pairs: bool = True
     default_prepend_bos: bool = True
     dtype: str = "float32"
+    d_vocab_out: int | None = None  # None if there is a logit for each input token.
 
     def __post_init__(self) -> None:
         check_count("n_layers", self.n_layers, minimum=0)
         for name in ("d_model", "n_heads", "d_head", "n_ctx", "d_vocab"):
             check_count(name, getattr(self, name))
+        check_count("d_vocab_out", self.n_outputs)
         check_choice("normalization_type", self.normalization_type, ("LN", "LNPre", "RMS", "RMSPre", None))
         positions = ("shortformer", "standard", "rotary")
         check_choice("positional_embedding_type", self.positional_embedding_type, positions)
@@ -59,6 +61,10 @@ class Architecture:
             raise CircuitsError("attn_scale must be positive, and eps must not be negative.")
         if self.final_rms and self.normalization_type is None:
             raise CircuitsError("final_rms=True needs a normalization_type.")
+
+    @property
+    def n_outputs(self) -> int:
+        return self.d_vocab if self.d_vocab_out is None else self.d_vocab_out
 
     @property
     def shared_heads(self) -> int:
@@ -104,7 +110,7 @@ class Architecture:
                 shapes[f"blocks.{layer}.attn.b_{kind}"] = (heads, self.d_head)
             shapes[f"blocks.{layer}.attn.W_O"] = (self.n_heads, self.d_head, self.d_model)
             shapes[f"blocks.{layer}.attn.b_O"] = (self.d_model,)
-        output = {"unembed.W_U": (self.d_model, self.d_vocab), "unembed.b_U": (self.d_vocab,)}
+        output = {"unembed.W_U": (self.d_model, self.n_outputs), "unembed.b_U": (self.n_outputs,)}
         return shapes | norm("ln_final") | output
 
 
@@ -129,7 +135,10 @@ def initial_weights(architecture: Architecture, seed: int) -> Weights:
         if kind == "W_E":
             weight = gaussian(shape, random) * _EMBEDDING_SIZE
         elif kind == "W_U":  # Aligned with the embedding, so that copying is near at hand.
-            weight = weights["embed.W_E"].T.float() * (_STARTING_SIZE[kind] * narrowing / _EMBEDDING_SIZE)
+            rows = weights["embed.W_E"][: architecture.n_outputs].float()
+            if n_extra := architecture.n_outputs - len(rows):
+                rows = torch.cat([rows, gaussian((n_extra, architecture.d_model), random) * _EMBEDDING_SIZE])
+            weight = rows.T * (_STARTING_SIZE[kind] * narrowing / _EMBEDDING_SIZE)
         elif kind == "W_pos":  # Standard positions share the stream with tokens, and must not drown them.
             loud = architecture.positional_embedding_type == "shortformer"
             weight = _sinusoids(*shape) * (3 if loud else _EMBEDDING_SIZE)

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,8 @@ from tl_circuits.core.errors import CircuitsError, is_integer
 
 Token = str | int
 TokensLike = Token | Iterable[Token]
+
+_START_ROLES = ("bos_token_id", "eos_token_id")
 
 # Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -21,7 +23,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 def start_token(tokenizer: Any) -> int:
     """The tokenizer's BOS, else its EOS, else id 0."""
-    ids = (getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
+    ids = (getattr(tokenizer, name, None) for name in _START_ROLES)
     return next((id for id in ids if id is not None), 0)
 
 
@@ -29,10 +31,29 @@ def start_token(tokenizer: Any) -> int:
 class Vocabulary:
     size: int
     tokenizer: Any = None
+    stated_start: int | None = None
+    ids_name: str = "ids"  # What a refusal calls them.
 
     @property
     def start(self) -> int:
-        return start_token(self.tokenizer)
+        return start_token(self.tokenizer) if self.stated_start is None else self.stated_start
+
+    @property
+    def start_notes(self) -> tuple[str, ...]:
+        """For a result that depends on the start token."""
+        named = (getattr(self.tokenizer, name, None) for name in _START_ROLES)
+        if self.stated_start is not None or any(id is not None for id in named):
+            return ()
+        return ("Id 0 is assumed to be the start token. If it is not, say which is with start_token=.",)
+
+    def starting_with(self, token: Token | None) -> "Vocabulary":
+        """The same vocabulary, with the user's choice of start token if there is one."""
+        if token is None:
+            return self
+        try:
+            return replace(self, stated_start=self.id(token))
+        except CircuitsError as error:
+            raise CircuitsError(f"start_token={token!r} can't be used. {error}") from None
 
     def text(self, id: int) -> str:
         """What a token spells. Part of a UTF-8 character is written as `\\xe2`."""
@@ -82,7 +103,7 @@ class Vocabulary:
         if lowest < 0 or highest >= self.size:
             raise CircuitsError(
                 f"Token id {lowest if lowest < 0 else highest} is out of range: "
-                f"this model's ids run from 0 to {self.size - 1}."
+                f"this model's {self.ids_name} run from 0 to {self.size - 1}."
             )
 
     def encode(self, text: str) -> list[int]:

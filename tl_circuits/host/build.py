@@ -9,10 +9,12 @@ import torch
 from tl_circuits.core.architecture import PRESETS, Architecture, Weights, initial_weights
 from tl_circuits.core.devices import CPU, check_fits, choose_device
 from tl_circuits.core.errors import CircuitsError, check_choice
+from tl_circuits.core.vocabulary import Token, Vocabulary
 from tl_circuits.host import library
 from tl_circuits.host.options import check_options
 from tl_circuits.host.parameters import set_weights
-from tl_circuits.host.tokenizer import own_tokenizer
+from tl_circuits.host.provenance import Provenance, set_provenance
+from tl_circuits.host.tokenizer import assemble, describe, own_tokenizer
 
 _BYTES_A_LAYER = 2**16  # Python's own objects, for the modules and hook points.
 
@@ -23,6 +25,8 @@ def attn_only_config(n_layers: int = 2, *, preset: str = "mini", **overrides: An
     It is a `HookedTransformerConfig` where TransformerLens has that class, else a `TransformerBridgeConfig`.
     `preset` is `"mini"`, `"paper"` or `"paper-large"`, and `overrides` are fields of the config.
     """
+    if "start_token" in overrides:
+        raise CircuitsError("A config has no place for start_token. Pass it to attn_only, train or the analysis.")
     device = choose_device(overrides.pop("device", None))
     architecture, extras = _split(n_layers, preset, overrides, builds=False)
     if not library.hooked_transformer() and architecture.rotary and not architecture.rotary_adjacent_pairs:
@@ -35,6 +39,8 @@ def attn_only(
     *,
     preset: str = "mini",
     tokenizer: Any = None,
+    start_token: Token | None = None,
+    d_vocab_out: int | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     **overrides: Any,
@@ -42,7 +48,12 @@ def attn_only(
     """A new, untrained attention-only model. One seed gives the same weights on every host.
 
     It is a `HookedTransformer` where TransformerLens has that class, else a native `TransformerBridge`.
-    A `tokenizer` (or the name of one) sets the vocabulary's size. See `attn_only_config` for the rest.
+    A `tokenizer` (or the name of one) sets the vocabulary's size. `start_token` is the token that opens
+    every input, which analyses then use and `save` keeps; by default it is the tokenizer's, or else id 0.
+    With `d_vocab_out`, only the ids below it have a logit. See `attn_only_config` for the rest.
+
+    >>> attn_only(1, d_vocab=12, d_vocab_out=10, start_token=10, n_ctx=12).W_U.shape
+    torch.Size([128, 10])
     """
     if tokenizer is not None:
         tokenizer = own_tokenizer(tokenizer)
@@ -51,12 +62,25 @@ def attn_only(
                 f"d_vocab={overrides['d_vocab']} is too small for a tokenizer of {len(tokenizer)} tokens. "
                 "Leave d_vocab out."
             )
-    architecture, extras = _split(n_layers, preset, overrides, builds=True)
+    architecture, extras = _split(n_layers, preset, overrides | {"d_vocab_out": d_vocab_out}, builds=True)
+    start = Vocabulary(architecture.d_vocab, tokenizer).starting_with(start_token).stated_start
+    if start is not None and tokenizer is not None:
+        tokenizer = _opening_with(tokenizer, start)
     place = choose_device(device)
     # The starting weights are held until the model has copied them, and positions are computed in float64.
     positions = 0 if architecture.rotary else 8 * architecture.n_ctx * architecture.d_model
     _check_fits(architecture, place, beside=2 * architecture.n_bytes + positions)
-    return build(architecture, initial_weights(architecture, seed), tokenizer, place, extras)
+    model = build(architecture, initial_weights(architecture, seed), tokenizer, place, extras)
+    set_provenance(model, Provenance(start_token=start))
+    return model
+
+
+def _opening_with(tokenizer: Any, start: int) -> Any:
+    """So that the model's own `to_tokens` opens a text with the same token as the analyses do."""
+    if start >= len(tokenizer):
+        raise CircuitsError(f"start_token={start} is not one of the tokenizer's tokens. Add it to the tokenizer first.")
+    definition, roles = describe(tokenizer)
+    return assemble(definition, roles | {"bos_token": tokenizer.convert_ids_to_tokens(start)})
 
 
 def _check_fits(architecture: Architecture, device: torch.device, *, beside: int = 0) -> None:
@@ -88,6 +112,8 @@ def _split(
     names = {field.name for field in fields(Architecture)}
     ours = {name: value for name, value in overrides.items() if name in names}
     extras = {name: value for name, value in overrides.items() if name not in names}
+    if ours.get("d_vocab_out") == -1:  # TransformerLens's way to say "the same as d_vocab".
+        del ours["d_vocab_out"]
     if "dtype" in ours:
         ours["dtype"] = str(ours["dtype"]).removeprefix("torch.")
     if not extras.pop("attn_only", True):
@@ -101,7 +127,7 @@ def _config(architecture: Architecture, device: torch.device, extras: dict[str, 
     options |= {
         "normalization_type": architecture.normalization_type,
         "dtype": getattr(torch, architecture.dtype),
-        "d_vocab_out": architecture.d_vocab,
+        "d_vocab_out": architecture.n_outputs,
         "attn_only": True,
         "device": str(device),
     }

@@ -1,5 +1,8 @@
 """Which tokens a model was trained on, and how common each is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +23,8 @@ _NEVER_PREDICTED = 0.05  # Of the median token's probability.
 
 def trained_tokens(view: View) -> Bool[Tensor, " vocab"]:
     """On the CPU: tokens with a count or, lacking counts, an embedding over a tenth of the median size."""
+    if held := _held_for(view):
+        return held.trained.clone()
     counts = provenance(view.model).counts
     if counts is not None:
         return counts.to(CPU) > 0
@@ -32,12 +37,13 @@ def trained_tokens(view: View) -> Bool[Tensor, " vocab"]:
     return trained
 
 
-def ordinary_tokens(view: View) -> Int[Tensor, " n"]:
-    """On the CPU: the trained tokens that are not special, which is what random probes draw from."""
+def ordinary_tokens(view: View, *, may_be_empty: bool = False) -> Int[Tensor, " n"]:
+    """On the CPU: the trained tokens that have a logit and are not special, which is what random probes draw from."""
     usable = trained_tokens(view)
+    usable[view.n_outputs :] = False
     special = [view.vocabulary.start, *getattr(view.vocabulary.tokenizer, "all_special_ids", ())]
     usable[torch.tensor([id for id in special if id < len(usable)], dtype=torch.long, device=CPU)] = False
-    if not usable.any():
+    if not (may_be_empty or usable.any()):
         raise CircuitsError(f"{view.name} has no trained token but its start token. Use a larger vocabulary.")
     return usable.nonzero()[:, 0]
 
@@ -56,6 +62,8 @@ class Frequencies:
 
 
 def frequencies(view: View, corpus: Corpus | None = None) -> Frequencies:
+    if corpus is None and (held := _held_for(view)):
+        return Frequencies(view.take(held.known.p), held.known.origin)
     trained, counts = trained_tokens(view), provenance(view.model).counts
     if corpus is not None:
         counts, origin = whole(corpus).counts(view.vocabulary.size), "counted in the corpus"
@@ -71,6 +79,50 @@ def frequencies(view: View, corpus: Corpus | None = None) -> Frequencies:
     return Frequencies(view.take(weights / weights.sum()), origin)
 
 
+def out_tokens(view: View, common: Int[Tensor, " n"]) -> Int[Tensor, " m"]:
+    """Those of these input tokens that have a logit, and any tokens that are only ever outputs."""
+    only_outputs = torch.arange(view.vocabulary.size, max(view.vocabulary.size, view.n_outputs), device=common.device)
+    outs = torch.cat([common[common < view.n_outputs], only_outputs])
+    return outs if len(outs) else torch.arange(view.n_outputs, device=common.device)
+
+
+def check_predictable(view: View, corpus: Corpus, analysis: str) -> None:
+    if view.n_outputs < view.vocabulary.size and (highest := int(corpus.tokens.max())) >= view.n_outputs:
+        raise CircuitsError(
+            f"{analysis} predicts every token of a text, and id {highest} has no logit, since d_vocab_out is "
+            f"{view.n_outputs}. Give text of output tokens alone; train also takes rows of ids, with loss_positions=."
+        )
+
+
+@dataclass(frozen=True)
+class TokenUse:
+    """What one model says of its tokens, to be used for others with the same vocabulary. It holds no model."""
+
+    trained: Bool[Tensor, " vocab"]
+    known: Frequencies
+
+    @classmethod
+    def of(cls, view: View) -> "TokenUse":
+        return cls(trained_tokens(view), frequencies(view))
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Inside this, a seed gives the same random tokens for every such model, whatever its weights."""
+        earlier = _HELD.set(self)
+        try:
+            yield
+        finally:
+            _HELD.reset(earlier)
+
+
+_HELD: ContextVar[TokenUse | None] = ContextVar("token_use", default=None)
+
+
+def _held_for(view: View) -> TokenUse | None:
+    held = _HELD.get()
+    return held if held is not None and len(held.trained) == view.vocabulary.size else None
+
+
 def _predicted(view: View) -> Float[Tensor, " vocab"]:
     """A model has learnt never to predict the tokens that it never saw, whatever their embeddings' size."""
     pool = ordinary_tokens(view)
@@ -80,4 +132,5 @@ def _predicted(view: View) -> Float[Tensor, " vocab"]:
     with suspended(view.model), view.in_float32():
         logits = view.run(tokens.to(view.device))
     p = view.take(logits).softmax(-1).mean((0, 1))
-    return p * (p > p.median() * _NEVER_PREDICTED)
+    p = p * (p > p.median() * _NEVER_PREDICTED)
+    return torch.nn.functional.pad(p, (0, view.vocabulary.size - len(p)))  # There may be more logits, or fewer.

@@ -1,6 +1,7 @@
 """Users' inputs as batches of ids."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,8 @@ def _read(view: View, input: Any) -> Batch:
     if isinstance(input, Corpus):
         corpus = as_corpus(input, view.vocabulary)
         text = whole(corpus) if len(corpus) <= _CORPUS_TOKENS else divide(corpus)[1]
-        return Batch.unpadded(text.rows(min(view.n_ctx, 1024), view.vocabulary.start, _CORPUS_TOKENS))
+        rows = text.rows(min(view.n_ctx, 1024), view.vocabulary.start, _CORPUS_TOKENS)
+        return replace(Batch.unpadded(rows), notes=view.vocabulary.start_notes)
     if isinstance(input, Mapping):
         return _from_encoding(view, input)
     if isinstance(input, str):

@@ -58,6 +58,15 @@ def load(
         raise CircuitsError(f"TransformerLens cannot load {str(name)!r}: {reason} {advice}") from error
 
 
+def names_many_steps(name: str, *, is_repeated: bool) -> bool:
+    """Whether a name that is given for a training step means that step of a published model."""
+    if name in BUNDLED_NAMES or Path(name).exists():
+        return False
+    if Path(name).is_absolute() or name.startswith((".", "~")):
+        return False
+    return is_repeated or "revision" in families.step_option(name, 0)
+
+
 def _check_finished(folder: Path) -> None:
     checkpoint = folder / CHECKPOINT_FOLDER
     has_model = (folder / CONFIG).exists() or (folder / PENDING / CONFIG).exists()

@@ -15,7 +15,7 @@ _HARMLESS = frozenset(
         *("act_fn", "d_mlp", "gated_mlp", "use_hook_mlp_in", "tokenizer_prepends_bos", "default_padding_side"),
     }
 )
-_HONOURED = frozenset({"d_vocab_out", "attention_dir", "attn_scores_soft_cap", "output_logits_soft_cap"})
+_HONOURED = frozenset({"attention_dir", "attn_scores_soft_cap", "output_logits_soft_cap"})
 _HONOURED_BY_HOOKED = frozenset(
     {
         *("use_attn_scale", "scale_attn_by_inverse_layer_idx", "use_qk_norm", "clip_qkv", "use_attention_sinks"),

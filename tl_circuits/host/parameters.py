@@ -15,7 +15,7 @@ from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.view import View
 
 
-def _live(model: Any, name: str) -> Tensor:
+def live_weight(model: Any, name: str) -> Tensor:
     """The model's own storage for a weight, to read or to copy into."""
     *path, kind = name.split(".")
     owner = model.blocks[int(path[1])] if path[0] == "blocks" else model
@@ -39,7 +39,6 @@ def _unsupported_option(view: View, layers: list[Attention]) -> str:
     """What we can read, but an `Architecture` has no field for."""
     found = {
         "scale_attn_by_inverse_layer_idx": len({layer.divisor for layer in layers}) > 1,
-        "d_vocab_out": view.unembedding.raw.shape[1] != view.vocabulary.size,
         "a norm on the embedding": view.adapter.embedding_norm().rescales,
         "rescaled rotary rates": not all(_has_plain_rates(layer.rotary) for layer in layers),
     }
@@ -71,16 +70,18 @@ def architecture_of(model: Any, action: str) -> Architecture:
         rotary_adjacent_pairs=all(layer.rotary.adjacent_pairs for layer in layers if layer.rotary),
         default_prepend_bos=bool(cfg.default_prepend_bos),
         dtype=str(view.raw_W_E.dtype).removeprefix("torch."),
+        d_vocab_out=None if view.n_outputs == view.vocabulary.size else view.n_outputs,
     )
 
 
 def weights_of(model: Any, architecture: Architecture) -> Weights:
     return {
-        name: _live(model, name).detach().clone(memory_format=torch.contiguous_format) for name in architecture.shapes()
+        name: live_weight(model, name).detach().clone(memory_format=torch.contiguous_format)
+        for name in architecture.shapes()
     }
 
 
 def set_weights(model: Any, weights: Weights) -> None:
     with torch.no_grad():
         for name, weight in weights.items():
-            _live(model, name).copy_(weight)
+            live_weight(model, name).copy_(weight)

@@ -1,4 +1,4 @@
-"""What we know of a model that we trained or loaded, beyond its weights."""
+"""What we know of a model that we built, trained or loaded, beyond its weights."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ class Provenance:
     counts: Tensor | None = None
     tokenizer: Any = None  # The corpus's, for a model built without one: hosts can't take one later.
     training: dict[str, Any] = field(default_factory=dict)
+    start_token: int | None = None  # If the user has stated one.
 
 
 def provenance(model: Any) -> Provenance:

@@ -23,7 +23,7 @@ from tl_circuits.host.parameters import architecture_of, weights_of
 from tl_circuits.host.provenance import Provenance, provenance, set_provenance
 from tl_circuits.host.tokenizer import assemble, describe, tokenizer_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _WAIT = 3  # Seconds in which another save may finish.
 _READ_ATTEMPTS = 10
@@ -72,14 +72,19 @@ def _files_of(model: Any) -> dict[str, bytes]:
         files[TOKENIZER] = definition.encode()
     if known.counts is not None:
         files[COUNTS] = safetensors.torch.save({"counts": known.counts.cpu()})
-    config = {
+    config: dict[str, Any] = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "architecture": asdict(architecture),
         "special_tokens": roles,
+        "start_token": known.start_token,
         "training": known.training,
         "sha256": {name: hashlib.sha256(contents).hexdigest() for name, contents in files.items()},
     }
+    if known.start_token is None and architecture.d_vocab_out is None:
+        # Version 1 can hold this model, so earlier releases go on opening it.
+        config["format_version"] = 1
+        del config["architecture"]["d_vocab_out"], config["start_token"]
     files[CONFIG] = json.dumps(config, indent=2).encode() + b"\n"
     return files
 
@@ -131,7 +136,10 @@ def open_saved(folder: Path, device: torch.device) -> Any:
             raise ValueError(f"{WEIGHTS} does not have the shapes that {CONFIG} describes")
         tokenizer = assemble(files[TOKENIZER].decode(), config["special_tokens"]) if TOKENIZER in files else None
         counts = safetensors.torch.load(files[COUNTS])["counts"] if COUNTS in files else None
-        known = Provenance(folder.resolve().name, counts, training=dict(config["training"]))
+        start = config["start_token"] if config["format_version"] > 1 else None
+        if start is not None and not (is_integer(start) and 0 <= start < architecture.d_vocab):
+            raise ValueError(f"its start token is {start!r}")
+        known = Provenance(folder.resolve().name, counts, training=dict(config["training"]), start_token=start)
     except CircuitsError:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:

@@ -6,6 +6,7 @@ checked against a real run.
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +22,7 @@ from tl_circuits.core.graph import Wiring
 from tl_circuits.core.heads import HeadGrid
 from tl_circuits.core.norms import Norm, Stream, centre
 from tl_circuits.core.unembedding import Unembedding
-from tl_circuits.core.vocabulary import Vocabulary
+from tl_circuits.core.vocabulary import Token, Vocabulary
 from tl_circuits.host import families
 from tl_circuits.host.adapters import adapter_for
 from tl_circuits.host.hooks import record
@@ -47,7 +48,7 @@ class View:
         self.raw_W_E: Tensor = model.W_E.detach()
         self.d_model = self.raw_W_E.shape[1]
         self.device, self.dtype = device, dtype = self.raw_W_E.device, working_dtype(self.raw_W_E.dtype)
-        self.vocabulary = Vocabulary(len(self.raw_W_E), tokenizer_of(model))
+        self.vocabulary = Vocabulary(len(self.raw_W_E), tokenizer_of(model), provenance(model).start_token)
         self.has_mlps: bool = self.cfg.n_layers > 0 and not self.cfg.attn_only
         self.wiring = Wiring(self.heads, self.has_mlps, bool(self.cfg.parallel_attn_mlp))
         self.positions: str = self.cfg.positional_embedding_type
@@ -76,6 +77,25 @@ class View:
     @property
     def n_outputs(self) -> int:
         return int(self.model.W_U.shape[1])
+
+    @property
+    def outputs(self) -> Vocabulary:
+        """The tokens that have a logit. Output `i` stands for the same token as input `i`."""
+        if self.n_outputs == self.vocabulary.size:
+            return self.vocabulary
+        return replace(self.vocabulary, size=self.n_outputs, ids_name="output ids")
+
+    def need_square(self, analysis: str, remedy: str = "circuit_table shows the OV circuit itself.") -> None:
+        if self.n_outputs != self.vocabulary.size:
+            raise CircuitsError(
+                f"{analysis} needs a square circuit, from each token to that same token's logit. This model has "
+                f"{self.vocabulary.size} input tokens and {self.n_outputs} output tokens (d_vocab_out). {remedy}"
+            )
+
+    def starting_with(self, start_token: Token | None) -> "View":
+        """This view, told the analysis's `start_token` option. The model is left as it is."""
+        self.vocabulary = self.vocabulary.starting_with(start_token)
+        return self
 
     @property
     def is_half(self) -> bool:

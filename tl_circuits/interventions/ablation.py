@@ -14,6 +14,7 @@ from tl_circuits.core.arithmetic import uncompiled
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import LOGITS, Edge, Mlp, Node, NodesLike, Reader, Wiring
 from tl_circuits.core.positions import Positions, as_positions
+from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.hooks import EMBED, Hook, attached, hook_name, suspended
 from tl_circuits.host.inputs import Input
@@ -110,6 +111,16 @@ def _padding_guard(view: View, replacement: Replacement) -> list[Hook]:
     return [(EMBED, guard)]
 
 
+def _mode_in_words(view: View, mode: Mode, reference: Any) -> str:
+    if mode != "mean":
+        return ""
+    if reference is not None:
+        return ", averaged over the reference"
+    return ". ".join(
+        [", averaged over random repeated tokens; reference= chooses others", *view.vocabulary.start_notes]
+    )
+
+
 def _ablation(view: View, description: str, changes: list[Change], replacement: Replacement) -> Ablation:
     changes = [replace(change, replacement=replacement) for change in changes]
     return Ablation(view.model, description, _padding_guard(view, replacement) + hooks_for(view.model, changes))
@@ -143,6 +154,7 @@ def ablate(
     reference: Input | None = None,
     positions: Positions | None = None,
     freeze_patterns: Input | None = None,
+    start_token: Token | None = None,
     cache: Any = None,
     seed: int = 0,
 ) -> Ablation:
@@ -150,8 +162,8 @@ def ablate(
 
     `heads` may name heads, MLPs (`"MLP3"`) and `"embed"`. For a head, its `z` is replaced. `mode` says by what:
 
-    - `"mean"`: one vector a node, its mean over `reference` (by default `repeated_tokens`). It fits any
-      input, and generation.
+    - `"mean"`: one vector a node, its mean over `reference` (by default `repeated_tokens`, which
+      `start_token` opens). It fits any input, and generation.
     - `"resample"`: what it is on `reference`, which must have the input's shape.
     - `"zero"`: zero. This alone depends on whether the value bias was folded, so a raw model and its
       processed twin differ.
@@ -160,7 +172,7 @@ def ablate(
     attention as it is on `tokens`, which cuts the effect through queries and keys. The reference is run
     once, now, with the user's hooks suspended, unless `cache` is its `ActivationCache`.
     """
-    view = read(model, "heads")
+    view = read(model, "heads").starting_with(start_token)
     view.heads.need_layers(1, "ablate")
     if heads is None:
         raise CircuitsError("Name the heads to ablate, such as 'L1H2' or ['L1H2', 'L1H5'].")
@@ -169,10 +181,11 @@ def ablate(
     nodes = view.wiring.sources(heads)
     change = Change(tuple(nodes), positions=as_positions(positions))
     replacement = Replacement.of(view, sites_of(nodes), mode, reference, cache, seed)
-    ablation = _ablation(view, f"{mode} of {nodes}", [change], replacement)
+    description = f"{mode} of {nodes}{_mode_in_words(view, mode, reference)}"
+    ablation = _ablation(view, description, [change], replacement)
     if freeze_patterns is None:
         return ablation
-    return Ablation(view.model, f"{mode} of {nodes}", _frozen_patterns(Run.of(view, freeze_patterns)) + ablation.hooks)
+    return Ablation(view.model, description, _frozen_patterns(Run.of(view, freeze_patterns)) + ablation.hooks)
 
 
 def edges_between(wiring: Wiring, sources: list[Node], readers: list[Reader], **options: Any) -> list[Change]:
@@ -198,6 +211,7 @@ def ablate_edge(
     reference: Input | None = None,
     positions: Positions | None = None,
     freeze_scale: bool = True,
+    start_token: Token | None = None,
     cache: Any = None,
     seed: int = 0,
 ) -> Ablation:
@@ -207,7 +221,7 @@ def ablate_edge(
     `"V"`. Either may be several. The target's norm keeps its scale, unless `freeze_scale` is False. `positions` are
     those at which the source wrote. It is used like `ablate`, and takes the same options.
     """
-    view = read(model, "heads")
+    view = read(model, "heads").starting_with(start_token)
     view.heads.need_layers(1, "Ablating an edge")
     wiring = view.wiring
     sources, readers = wiring.sources(source), wiring.targets(target, kind)
@@ -218,7 +232,8 @@ def ablate_edge(
     require_edges(view, readers)
     changes = edges_between(wiring, sources, readers, positions=as_positions(positions), freeze_scale=freeze_scale)
     replacement = Replacement.of(view, sites_of(sources), mode, reference, cache, seed)
-    return _ablation(view, f"{mode} of the edges from {sources} to {readers}", changes, replacement)
+    description = f"{mode} of the edges from {sources} to {readers}{_mode_in_words(view, mode, reference)}"
+    return _ablation(view, description, changes, replacement)
 
 
 @analysis
@@ -228,6 +243,7 @@ def ablate_except(
     *,
     reference: Input | None,
     mode: Mode = "resample",
+    start_token: Token | None = None,
     cache: Any = None,
     seed: int = 0,
 ) -> Ablation:
@@ -236,7 +252,7 @@ def ablate_except(
     `edges` are `(source, target, kind)`, or a table with those columns, such as the top rows of `trace`. With none,
     resampling gives the logits of `reference`; with all, the input's own. It is used like `ablate`.
     """
-    view = read(model, "heads")
+    view = read(model, "heads").starting_with(start_token)
     view.heads.need_layers(1, "ablate_except")
     if isinstance(edges, pd.DataFrame) and {"source", "target", "kind"} <= set(edges.columns):
         edges = edges[["source", "target", "kind"]].itertuples(index=False)
@@ -245,4 +261,5 @@ def ablate_except(
     kept = set(map(view.wiring.edge, edges))
     require_edges(view, view.wiring.readers())
     replacement = Replacement.of(view, sites_of(view.wiring.writers()), mode, reference, cache, seed)
-    return _ablation(view, f"{mode} of all but {len(kept):,} edges", all_but(view.wiring, kept), replacement)
+    description = f"{mode} of all but {len(kept):,} edges{_mode_in_words(view, mode, reference)}"
+    return _ablation(view, description, all_but(view.wiring, kept), replacement)

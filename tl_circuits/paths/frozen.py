@@ -132,7 +132,8 @@ class Frozen:
             yield from onwards(Path(source), x)
 
     def losses(self, stream: Stream) -> Float[Tensor, "batch seq-1"]:
-        return self.unembedding.losses(stream / self.final_scale, self.batch.targets)
+        targets = self.batch.targets.clamp(max=len(self.unembedding.raw_bias) - 1)  # One with no logit is never scored.
+        return self.unembedding.losses(stream / self.final_scale, targets)
 
 
 def _frozen(run: Run, layers: list[Attention], positions: Tensor | None) -> Frozen:

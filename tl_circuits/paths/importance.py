@@ -13,13 +13,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from tl_circuits.activations.scored import Scored, scored_predictions
 from tl_circuits.core.errors import check_choice
 from tl_circuits.core.norms import Stream
+from tl_circuits.core.positions import Positions
 from tl_circuits.core.statistics import TokenMean
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read_linear
+from tl_circuits.host.view import View
 from tl_circuits.paths.frozen import Frozen, frozen_pieces
 from tl_circuits.results.findings import TermImportance
 from tl_circuits.results.tables import Table
@@ -52,23 +55,27 @@ def _first_order_parts(frozen: Frozen, split: str) -> Iterator[Stream]:
 
 
 @analysis
-def term_importance(model: Any, input: Input, *, split: str | None = None, cache: Any = None) -> TermImportance:
+def term_importance(
+    model: Any, input: Input, *, split: str | None = None, positions: Positions | None = None, cache: Any = None
+) -> TermImportance:
     """The `loss` with paths up to each order, and each order's `reduction` of it, in nats.
 
     Order 0 is the direct path, measured against uniform guessing, and the last loss is the model's own.
     `split="layer"` or `"head"` also divides order 1, in `.split`: what each part saves `alone`, added to
-    order 0, and `given_others`, added last.
+    order 0, and `given_others`, added last. `positions` (indices, a slice or a mask) are those whose next-token
+    prediction counts: by default all, or those that a toy model was trained on.
     """
     check_choice("split", split, (None, "layer", "head"))
     view = read_linear(model, "term_importance")
     if split:
         view.heads.need_layers(1, "Splitting order 1")
     run, orders, parts = Run.of(view, input, cache, min_length=2), TokenMean(), TokenMean()
-    for _, frozen in frozen_pieces(run, "Term importance"):
+    scored = scored_predictions(view, run.batch, positions)
+    for rows, frozen in frozen_pieces(run, "Term importance"):
         streams = list(_passes(frozen))
         losses = torch.stack([frozen.losses(stream) for stream in streams])
         before = torch.cat([torch.full_like(losses[:1], math.log(view.unembedding.raw.shape[1])), losses[:-1]])
-        orders.add(torch.stack([losses, before - losses]), frozen.batch.predicts)
+        orders.add(torch.stack([losses, before - losses]), scored.mask[rows])
         if split:
             savings = [
                 torch.stack(
@@ -76,18 +83,16 @@ def term_importance(model: Any, input: Input, *, split: str | None = None, cache
                 )
                 for part in _first_order_parts(frozen, split)
             ]
-            parts.add(torch.stack(savings, 1), frozen.batch.predicts)
+            parts.add(torch.stack(savings, 1), scored.mask[rows])
 
     (loss, reduction), (loss_error, error) = orders.result()
     columns = {"loss": loss, "reduction": reduction, "standard_error": error, "loss_error": loss_error}
-    labels = view.heads.all() if split == "head" else range(view.heads.n_layers)
     return TermImportance(
         title="Term importance",
         tensor=view.take(reduction),
-        notes=run.notes,
-        split=_split_table(split, [str(x) if split == "head" else x for x in labels], parts, view.take)
-        if split
-        else None,
+        conventions=scored.conventions,
+        notes=run.notes + scored.notes,
+        split=_split_table(view, split, parts, scored) if split else None,
         _frame=pd.DataFrame({"order": range(len(loss))} | {name: value.numpy() for name, value in columns.items()}),
         _value="reduction",
         _unit="nats saved",
@@ -97,12 +102,14 @@ def term_importance(model: Any, input: Input, *, split: str | None = None, cache
     )
 
 
-def _split_table(split: str, labels: list[Any], parts: TokenMean, take: Any) -> Table:
+def _split_table(view: View, split: str, parts: TokenMean, scored: Scored) -> Table:
+    labels = list(map(str, view.heads.all())) if split == "head" else range(view.heads.n_layers)
     (alone, given), (alone_error, error) = parts.result()
     columns = {"alone": alone, "alone_error": alone_error, "given_others": given, "standard_error": error}
     return Table(
         title=f"Order 1 by {split}",
-        tensor=take(torch.stack([alone, given], 1)),
+        tensor=view.take(torch.stack([alone, given], 1)),
+        conventions=scored.conventions,
         _frame=pd.DataFrame({split: labels} | {name: value.numpy() for name, value in columns.items()}),
         _value="given_others",
         _unit="nats saved, given the others",
@@ -125,25 +132,28 @@ def _without(frozen: Frozen, kind: str) -> Stream:
 
 
 @analysis
-def composition_importance(model: Any, input: Input, *, cache: Any = None) -> Table:
+def composition_importance(model: Any, input: Input, *, positions: Positions | None = None, cache: Any = None) -> Table:
     """The `loss`, and its `increase` in nats, when all Q-, all K- or all V-composition is cut.
 
-    The norm scales stay those of the real run, and the patterns are computed afresh.
+    The norm scales stay those of the real run, and the patterns are computed afresh. `positions` is as in
+    `term_importance`.
     """
     view = read_linear(model, "composition_importance")
     view.heads.need_layers(2, "composition_importance")
     run, means = Run.of(view, input, cache, min_length=2), TokenMean()
-    for _, frozen in frozen_pieces(run, "Composition importance"):
+    scored = scored_predictions(view, run.batch, positions)
+    for rows, frozen in frozen_pieces(run, "Composition importance"):
         # The patterns are made afresh here, so an edit to the real ones would count as an effect of the cut.
         frozen.gaps += [frozen.pattern_gap(layer, run.rounding) for layer in range(view.heads.n_layers)]
         losses: Tensor = torch.stack([frozen.losses(_without(frozen, kind)) for kind in "QKV"])
-        means.add(torch.stack([losses, losses - frozen.losses(frozen.final)]), frozen.batch.predicts)
+        means.add(torch.stack([losses, losses - frozen.losses(frozen.final)]), scored.mask[rows])
     (loss, increase), (_, error) = means.result()
     columns = {"loss": loss, "increase": increase, "standard_error": error}
     return Table(
         title="Loss without each kind of composition",
         tensor=view.take(increase),
-        notes=run.notes,
+        conventions=scored.conventions,
+        notes=run.notes + scored.notes,
         _frame=pd.DataFrame({"kind": list("QKV")} | {name: value.numpy() for name, value in columns.items()}),
         _value="increase",
         _unit="rise in loss (nats)",

@@ -63,13 +63,17 @@ class _Explained:
             title += " difference"
         ids = run.batch.tokens.roll(-1, 1) if target is None else _ids(run, target)
         foils = None if versus is None else _ids(run, versus)
-        for chosen in (ids[:, :-1] if target is None else ids, *([] if foils is None else [foils])):
+        for chosen in (*([] if target is None else [ids]), *([] if foils is None else [foils])):
             if (highest := int(chosen.max())) >= run.view.n_outputs:
                 raise CircuitsError(f"Token {highest} has no logit: this model's run to {run.view.n_outputs - 1}.")
         real = run.batch.predicts if target is None else run.batch.real
         positions = None if position is None else one_for_each_row("position", position, real.sum(1))
         if position is not None:
             real, title = run.batch.real[:, :1], f"{title}, at position {position}"
+        has_logit = ids < run.view.n_outputs  # A next token may be one that the model only reads.
+        real = real & (has_logit[:, : real.shape[1]] if positions is None else has_logit.gather(1, positions[:, None]))
+        if not real.any():
+            raise CircuitsError(f"No next token here has a logit: those run to {run.view.n_outputs - 1}. Give target=.")
         return cls(run, ids.clamp(max=run.view.n_outputs - 1), foils, real, positions, title)
 
     def reader(self, rows: slice, frozen: Frozen) -> tuple[Direction, Term]:

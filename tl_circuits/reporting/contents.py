@@ -102,7 +102,11 @@ SECTIONS: dict[str, list[Part]] = {
             "heads, are replaced by their mean; error bars are one standard error.",
             ("ablations", "table"),
         ),
-        Part("ablation_sweep", "The rise in that loss when one head at a time is replaced by its mean."),
+        Part(
+            "ablation_sweep",
+            "The rise in loss when one head at a time is replaced by its mean: on that second copy, or for a task, "
+            "at the positions that count.",
+        ),
     ],
     "Term importance": [
         Part(
@@ -110,7 +114,7 @@ SECTIONS: dict[str, list[Part]] = {
             "Nats saved on text by the direct path (order 0), by single heads (order 1), and by chains of heads.",
             ("figure", "split"),
         ),
-        Part("logit_paths", "The largest paths to the right token's logit, on the text shown under Attention."),
+        Part("logit_paths", "The largest paths to the right token's logit, on the text under Attention or on a task."),
         Part("in_context_score", "A falling curve means that the model learns from its context."),
     ],
 }

@@ -44,12 +44,14 @@ def findings(results: Mapping[str, Any]) -> Iterator[str]:
     if (preferences := results.get("position_preferences")) is not None:
         heads = preferences.top(10_000).query("mostly_positional and attention > 0.5 and offset == 1")
         if len(heads):
-            yield f"The weights alone show attention to the previous token in {_names(list(heads['head']))}."
+            yield f"On random tokens, attention goes to the previous token in {_names(list(heads['head']))}."
     if (importance := results.get("term_importance")) is not None:
         names = ["the direct path", "single heads", "virtual heads"]
         saved = importance.df.assign(order=lambda df: df["order"].clip(upper=2)).groupby("order")["reduction"].sum()
         parts = [f"{nats:.2f} by {name}" for name, nats in zip(names, saved, strict=False)]
-        yield f"Nats a token saved on text, against even guessing: {_names(parts)}."
+        positions = importance.conventions.get("positions")
+        where = "on text" if positions is None else f"at positions {positions}"
+        yield f"Nats a token saved {where}, against even guessing: {_names(parts)}."
     if (bugs := results.get("skip_trigram_bugs")) is not None and len(bugs.df):
         cost = f"{bugs.cost:.1e} ± {bugs.cost_error:.0e}"
         yield f"Skip-trigram bugs: {len(bugs.df):,} found, costing {cost} nats a token."

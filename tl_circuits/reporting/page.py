@@ -12,9 +12,12 @@ import pandas as pd
 
 from tl_circuits.core.atomic import write_file
 from tl_circuits.core.heads import parse_head
+from tl_circuits.core.positions import Positions
 from tl_circuits.core.text import printable
+from tl_circuits.core.vocabulary import Token
 from tl_circuits.corpora.reading import read_corpus
 from tl_circuits.host.inputs import Input
+from tl_circuits.host.provenance import provenance
 from tl_circuits.host.view import View
 from tl_circuits.pictures.attention import circuitsvis_library
 from tl_circuits.pictures.paper import composition_diagram
@@ -144,13 +147,18 @@ class Report:
         )
 
 
-def report(model: Any, input: Input | None = None) -> Report:
+def report(
+    model: Any, input: Input | None = None, *, positions: Positions | None = None, start_token: Token | None = None
+) -> Report:
     """Run every analysis that applies to `model`. Parts that don't apply say why.
 
-    `input` is the text to measure on, by default the running Python's standard library.
+    `input` is the text to measure on, by default the running Python's standard library. For a toy model, pass
+    rows of its task: `positions`, those whose next-token prediction counts, are by default the ones that it was
+    trained on. `start_token` is as in `skip_trigrams`.
     """
     if input is not None:
-        return Report(survey(model, input, "your text"))
-    if View(model).vocabulary.tokenizer is None:
-        return Report(survey(model, None, "none"))
-    return Report(survey(model, read_corpus(tokenizer=model), "Python's standard library"))
+        return Report(survey(model, input, "your text", positions, start_token))
+    view = View(model)
+    if view.vocabulary.tokenizer is None or "task" in provenance(view.model).training:
+        return Report(survey(model, None, "none", positions, start_token))
+    return Report(survey(model, read_corpus(tokenizer=model), "Python's standard library", positions, start_token))

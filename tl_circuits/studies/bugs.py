@@ -29,9 +29,10 @@ from tl_circuits.core.heads import HeadsLike, parse_head
 from tl_circuits.core.ngrams import TripleCounts
 from tl_circuits.core.norms import soft_capped
 from tl_circuits.core.statistics import TokenMean
-from tl_circuits.core.vocabulary import TokensLike
+from tl_circuits.core.vocabulary import Token, TokensLike
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.checks import output_gap, refuse_unless_close
+from tl_circuits.host.frequencies import check_predictable
 from tl_circuits.host.hooks import hook_name
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import EVERY_PART, read
@@ -43,7 +44,7 @@ from tl_circuits.weights.skip_trigrams import ROLES, TRIPLE_LABEL, counted, sear
 def _crossed(table: pd.DataFrame, counts: TripleCounts, min_count: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The bugs, and the true triples that force them."""
     deviation = np.sqrt(counts.expected * (1 - counts.bigram_rate))
-    table = table.drop(columns=["effect", "kind"]).assign(
+    table = table.drop(columns=["effect", "kind", "logit_effect"], errors="ignore").assign(
         count=counts.count,
         contexts=counts.contexts,
         lift=counts.lift,
@@ -66,6 +67,7 @@ def _crossed(table: pd.DataFrame, counts: TripleCounts, min_count: int) -> tuple
     bugs = bugs[bugs["rate"] < bugs["out_rate"] / 10]
     forcing = true[true["row"].isin([*bugs["destination_row"], *bugs["out_row"]])]
     internal = ["row", "rate", "true", "unhelped", "destination_rate", "destination_row", "out_rate", "out_row"]
+    bugs = bugs[[*table.columns, *bugs.columns.drop(table.columns)]]  # Some pandas reorder an empty merge.
     return bugs.drop(columns=internal).sort_values("head", kind="stable"), forcing.sort_values("head", kind="stable")
 
 
@@ -149,6 +151,7 @@ def skip_trigram_bugs(
     window: int | None = None,
     max_tokens: int = 50_000,
     max_vocabulary: int | None = None,
+    start_token: Token | None = None,
 ) -> SkipTrigramBugs:
     """The crossed triples that heads must boost and the corpus contradicts, with their cost in nats a token.
 
@@ -156,12 +159,14 @@ def skip_trigram_bugs(
     `source ... true_destination -> out`. The search covers what `skip_trigrams` lists for the same options,
     by default in layer 0, so the total is for those bugs alone. A true triple must occur `min_count` times.
     Bugs are found in the corpus's training part, and costed on up to `max_tokens` of its held-out part.
+    `start_token` is as in `skip_trigrams`.
     """
-    view = read(model, *EVERY_PART)
+    view = read(model, *EVERY_PART).starting_with(start_token)
     view.heads.need_layers(1, "skip_trigram_bugs")
     check_count("min_count", min_count)
     check_count("max_tokens", max_tokens)
     text = as_corpus(corpus, view.vocabulary)
+    check_predictable(view, text, "skip_trigram_bugs")
     training, held_out = divide(text)
     if len(held_out) < 2:
         raise CircuitsError(f"The corpus is too small to hold text out: it has {len(text)} tokens. Add more.")

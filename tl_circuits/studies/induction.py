@@ -18,6 +18,7 @@ from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import Reader
 from tl_circuits.core.heads import Head, HeadLike
+from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.runs import Run
@@ -84,6 +85,7 @@ def _ablation_table(view: View, rows: list[tuple[str, float, float]]) -> Table:
     return Table(
         title="Second-copy loss after mean ablation",
         tensor=columns_of(frame, "loss", view.unembedding.b),
+        conventions={"mean over": "the repeated tokens"},
         _frame=frame,
         _value="loss",
         _unit="loss (nats)",
@@ -96,6 +98,7 @@ def _ablation_table(view: View, rows: list[tuple[str, float, float]]) -> Table:
 def _result(view: View, rows: list[dict[str, Any]], scores: Tensor, **fields: Any) -> InductionCircuit:
     empty: dict[str, Any] = {name: [] for name in ("heads", "previous_token_heads", "suppressors", "control_heads")}
     empty["ablations"] = _ablation_table(view, [])
+    fields["notes"] = view.vocabulary.start_notes + fields["notes"]
     return InductionCircuit(
         title="Induction circuit",
         tensor=scores,
@@ -110,17 +113,21 @@ def _result(view: View, rows: list[dict[str, Any]], scores: Tensor, **fields: An
 
 
 @analysis
-def induction_circuit(model: Any, *, threshold: float = 0.3, seed: int = 0, cache: Any = None) -> InductionCircuit:
+def induction_circuit(
+    model: Any, *, threshold: float = 0.3, start_token: Token | None = None, seed: int = 0, cache: Any = None
+) -> InductionCircuit:
     """Find the induction heads and the previous-token heads that feed them, with the evidence.
 
     A head counts if it scores `threshold` or more on repeats of two different lengths, so a head with a
     fixed offset does not pass; `tensor` is the lower score. Heads that attend so but lower the token are
     `suppressors`. `loss` is on the second copy with the head mean-ablated, and `loss_without_K` with only
-    the K edges from its feeders cut. `cache` may hold the run of `repeated_tokens(model, seed=seed)`.
+    the K edges from its feeders cut. `cache` may hold the run of `repeated_tokens(model, seed=seed)`,
+    and `start_token` is as there.
     """
     if not 0 < threshold <= 1:
         raise CircuitsError(f"threshold must be above 0 and at most 1; got {threshold!r}.")
-    view, conventions = read(model, *EVERY_PART), {"threshold": threshold, "seed": seed}
+    view = read(model, *EVERY_PART).starting_with(start_token)
+    conventions = {"threshold": threshold, "seed": seed}
 
     def nothing(reason: str, scores: Tensor) -> InductionCircuit:
         return _result(view, [], scores, reason=reason, notes=(reason,), conventions=conventions)
@@ -131,7 +138,9 @@ def induction_circuit(model: Any, *, threshold: float = 0.3, seed: int = 0, cach
     length = run.batch.length // 2
     if length < 3:
         raise CircuitsError(f"induction_circuit needs a context of 7 tokens or more, and this model has {view.n_ctx}.")
-    shorter = repeated_tokens(model, length=min(length - 1, round(0.6 * length)), seed=seed + 1)
+    shorter = repeated_tokens(
+        model, length=min(length - 1, round(0.6 * length)), start_token=start_token, seed=seed + 1
+    )
     scores = head_scores(model, "induction", run.batch.tokens, cache=cache).tensor
     scores = scores.minimum(head_scores(model, "induction", shorter).tensor)
     induction = scores.cpu()
@@ -146,6 +155,7 @@ def induction_circuit(model: Any, *, threshold: float = 0.3, seed: int = 0, cach
         )
 
     previous = head_scores(model, "previous_token", run.batch.tokens, cache=cache).tensor.cpu()
+    view.need_square("Telling induction heads from suppressors", "head_scores finds the heads that attend so.")
     copying, keys = (ov_eigenvalues(model).positivity.tensor.cpu(), composition(model, "K", seed=seed).tensor.cpu())
     suppressors = [head for head in found if copying[head] < _SUPPRESSES]
     if not (heads := [head for head in found if head not in suppressors]):
@@ -210,15 +220,21 @@ def induction_circuit(model: Any, *, threshold: float = 0.3, seed: int = 0, cach
 
 
 @analysis
-def positivity_plane(model: Any, key_via: HeadLike | None = None, *, embedding: str = "auto") -> PositivityPlane:
+def positivity_plane(
+    model: Any, key_via: HeadLike | None = None, *, start_token: Token | None = None, embedding: str = "auto"
+) -> PositivityPlane:
     """Each later head's QK positivity, with keys through `key_via`, against its OV positivity.
 
-    By default `key_via` is the head with the highest previous-token score, outside the last layer.
+    By default `key_via` is the head with the highest previous-token score, outside the last layer, on
+    `repeated_tokens` with this `start_token`.
     """
     view = read(model, *EVERY_PART)
     view.heads.need_layers(2, "positivity_plane")
+    view.need_square("positivity_plane", "qk_eigenvalues gives the QK side alone.")
+    notes: tuple[str, ...] = ()
     if key_via is None:
-        key_via = divmod(int(head_scores(model, "previous_token").tensor[:-1].argmax()), view.heads.n_heads)
+        scores = head_scores(model, "previous_token", start_token=start_token)
+        key_via, notes = divmod(int(scores.tensor[:-1].argmax()), view.heads.n_heads), scores.notes
     via = view.heads.one(key_via)
     qk, ov = (qk_eigenvalues(model, key_via=via, embedding=embedding), ov_eigenvalues(model, embedding=embedding))
     frame = qk.positivity.df.merge(ov.positivity.df, on=["layer", "head"])
@@ -227,7 +243,7 @@ def positivity_plane(model: Any, key_via: HeadLike | None = None, *, embedding: 
         title=f"QK and OV positivity, with keys through {via}",
         tensor=columns_of(frame, ["qk_positivity", "ov_positivity"], view.unembedding.b),
         conventions=qk.conventions,
-        notes=tuple(dict.fromkeys(qk.notes + ov.notes)),
+        notes=tuple(dict.fromkeys(notes + qk.notes + ov.notes)),
         _frame=frame.assign(corner=frame[["qk_positivity", "ov_positivity"]].min(axis=1)),
         _value="corner",
         _unit="positivity",

@@ -17,6 +17,13 @@ from tl_circuits.host.storage import check_version
 
 FORMAT_VERSION = 1
 
+# What differs, for the parts of a run that are recorded only as a hash.
+_DIGESTS = {
+    "corpus": "another corpus",
+    "counted": "other loss_positions",
+    "frozen_values": "other values in its frozen weights",
+}
+
 
 def _digest(tensors: dict[str, Tensor], record: str) -> str:
     digest = hashlib.sha256(record.encode())
@@ -30,7 +37,7 @@ class Checkpoint:
     run: dict[str, Any]  # Everything that must be the same for the run to continue.
     earlier: dict[str, Any]  # The record of the model's training before this run.
     step: int
-    history: list[dict[str, float]]
+    history: list[dict[str, Any]]
     losses: list[float]  # Since the last measurement.
     tensors: dict[str, Tensor]
 
@@ -67,8 +74,9 @@ class Checkpoint:
             raise
         except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
             raise CircuitsError(f"{path} is damaged ({error}). Restore it, or delete it to start again.") from error
-        for name, value in checkpoint.run.items():
-            if run.get(name) != value:
-                detail = "another corpus" if name == "corpus" else f"{name}={value!r}, not {run.get(name)!r}"
+        # An option that a checkpoint does not record was not in use.
+        for name in (*checkpoint.run, *run):
+            if run.get(name) != (value := checkpoint.run.get(name)):
+                detail = _DIGESTS.get(name, f"{name}={value!r}, not {run.get(name)!r}")
                 raise CircuitsError(f"The run in {folder} was started with {detail}. Resume it as it was started.")
         return checkpoint

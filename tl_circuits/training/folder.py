@@ -20,6 +20,12 @@ def snapshot_folder(folder: Path, step: int) -> Path:
     return folder / _SNAPSHOTS / f"step-{step:06}"
 
 
+def snapshots_in(folder: Path) -> dict[int, Path]:
+    """Each snapshot by its step, given a run's folder or its folder of snapshots."""
+    paths = own_files.contents(folder / _SNAPSHOTS) or own_files.contents(folder)
+    return {int(path.name.removeprefix("step-")): path for path in paths if _SNAPSHOT.fullmatch(path.name)}
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tl_circuits.core.corpus import Corpus, divide, fingerprint
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.progress import progress
-from tl_circuits.core.vocabulary import start_token
 from tl_circuits.host.parameters import architecture_of, set_weights, weights_of
 from tl_circuits.host.provenance import Provenance, provenance, set_provenance
 from tl_circuits.host.storage import save
@@ -22,15 +20,16 @@ from tl_circuits.host.view import View
 from tl_circuits.training.checkpoint import Checkpoint
 from tl_circuits.training.folder import snapshot_folder
 from tl_circuits.training.limits import check_measuring, naming_lack_of_memory
-from tl_circuits.training.measures import measure
+from tl_circuits.training.measures import best_heads
 from tl_circuits.training.network import Network
 from tl_circuits.training.optimiser import Optimiser
 from tl_circuits.training.processes import Processes, deferred_interrupt
 from tl_circuits.training.recipe import Recipe
+from tl_circuits.training.setup import frozen_weights, identity_of_frozen, refuse_edits
+from tl_circuits.training.task import Task
+from tl_circuits.training.text import Text
 
 Callback = Callable[[Any, dict[str, float]], object]
-
-_HELD_OUT_TOKENS = 2**14
 
 
 @dataclass
@@ -40,42 +39,42 @@ class Outputs:
     checkpoint_every: int
     snapshots: bool
     callback: Callback | None
-    history: list[dict[str, float]] = field(default_factory=list)
+    history: list[dict[str, Any]] = field(default_factory=list)
 
 
 class TrainingRun:
-    def __init__(self, model: Any, corpus: Corpus, recipe: Recipe, outputs: Outputs, bfloat16: bool) -> None:
-        self.model, self.recipe, self.outputs = model, recipe, outputs
-        view, architecture = View(model), architecture_of(model, "train")
-        self.device, self.n_ctx = view.device, view.n_ctx
-        self.tokenizer = corpus.tokenizer if view.vocabulary.tokenizer is None else view.vocabulary.tokenizer
-        self.start = start_token(self.tokenizer)
-        self.text, held_out = divide(corpus)
-        if len(self.text) < self.n_ctx:
+    def __init__(self, view: View, data: Text | Task, recipe: Recipe, outputs: Outputs, bfloat16: bool) -> None:
+        self.model, self.data, self.recipe, self.outputs = view.model, data, recipe, outputs
+        self.device, self.tokenizer, self.start_token = view.device, data.tokenizer, view.vocabulary.stated_start
+        architecture, known = architecture_of(self.model, "train"), provenance(self.model)
+        check_measuring(architecture, min(data.held_out.shape[1], view.n_ctx), self.device)
+        self.counts = data.counts if known.counts is None else data.counts + known.counts
+        self.earlier = known.training
+        weights = {name: weight.to(self.device) for name, weight in weights_of(self.model, architecture).items()}
+        frozen = frozen_weights(self.model, architecture)
+        refuse_edits(view, data.held_out[:2, : data.length])
+        self.network = Network(architecture, weights, frozen=frozen, bfloat16=bfloat16)
+        if not self.network.trained:
             raise CircuitsError(
-                f"The corpus is too small: it has {len(self.text)} tokens to train on, and one context takes "
-                f"{self.n_ctx}. Add text, or build the model with a smaller n_ctx."
+                "There is nothing to train: every weight is frozen, and train leaves biases as they are. "
+                "Call requires_grad_(True) on the weights that should learn."
             )
-        self.held_out = held_out.rows(self.n_ctx, self.start, _HELD_OUT_TOKENS)
-        check_measuring(architecture, self.held_out.shape[1], self.device)
-        counts, known = self.text.counts(architecture.d_vocab), provenance(model)
-        self.counts, self.earlier = counts if known.counts is None else counts + known.counts, known.training
-        commonest = counts.argsort(descending=True, stable=True)[: int((counts > 0).sum())].numpy()
-        self.pool = commonest[commonest != self.start]
-        if not len(self.pool):
-            raise CircuitsError("The corpus holds nothing but the start token. Check its tokenizer.")
-        weights = {name: weight.to(self.device) for name, weight in weights_of(model, architecture).items()}
-        self.network = Network(architecture, weights, bfloat16=bfloat16)
         self.optimiser = Optimiser(self.network)
-        self.identity = asdict(architecture) | asdict(recipe) | {"corpus": fingerprint(corpus)}
+        self.identity = asdict(architecture) | asdict(recipe) | data.identity | {"start_token": self.start_token}
+        self.identity |= identity_of_frozen(weights, frozen)
         self.step, self.losses = 0, list[float]()
 
     def _loss(self, module: Module, processes: Processes) -> Tensor:
         """This step's loss on this process's rows, with its gradients left in the network."""
-        pool = self.pool[: self.recipe.pool_size(self.step + self.earlier.get("steps_done", 0))]
-        rows = self.recipe.rows(self.step, self.text, self.n_ctx, self.start, pool)
+        rows, counted = self.data.batch(self.step, self.earlier.get("steps_done", 0))
+        own = slice(processes.rank, None, processes.count)
         self.network.zero_grad()
-        loss: Tensor = module(torch.from_numpy(rows[processes.rank :: processes.count]).to(self.device))
+        if counted is None:
+            loss: Tensor = module(rows[own].to(self.device))
+        else:
+            # Processes are averaged, so one that has more of the counted predictions must weigh more.
+            weight = processes.count * int(counted[own].sum()) / int(counted.sum())
+            loss = weight * module(rows[own].to(self.device), counted[own].to(self.device))
         loss.backward()
         return loss
 
@@ -104,28 +103,33 @@ class TrainingRun:
                 f"The loss or the weights are no longer finite at step {self.step}. {kept}. Lower learning_rate."
             )
 
+    @property
+    def _n_tokens(self) -> int:
+        return self.step * self.recipe.batch_size * self.data.length
+
     def publish(self) -> None:
         """Put the weights into the user's model."""
         weights, earlier = self.network.weights(), self.earlier
         dtype = getattr(torch, self.network.architecture.dtype)
         self._check_finite(all(bool(weight.to(dtype).isfinite().all()) for weight in weights.values()))
         set_weights(self.model, weights)
-        repeated = sum(map(self.recipe.repeated_rows, range(self.step))) * self.n_ctx
+        repeated = sum(map(self.recipe.repeated_rows, range(self.step))) * self.data.length
         training = asdict(self.recipe) | {
             "curriculum": repeated > 0 or earlier.get("curriculum", False),
             "steps_done": self.step,
-            "tokens": self.step * self.recipe.batch_size * self.n_ctx + earlier.get("tokens", 0),
+            "tokens": self._n_tokens + earlier.get("tokens", 0),
             "repeated_tokens": repeated + earlier.get("repeated_tokens", 0),
+            **self.data.record,
             **({"earlier": earlier} if earlier else {}),
         }
-        set_provenance(self.model, Provenance(None, self.counts, self.tokenizer, training))
+        set_provenance(self.model, Provenance(None, self.counts, self.tokenizer, training, self.start_token))
 
     def record(self) -> dict[str, float]:
         self.publish()
-        tokens = self.step * self.recipe.batch_size * self.n_ctx
-        row = {"step": self.step, "tokens": tokens, "loss": float(np.mean(self.losses)) if self.losses else math.nan}
-        row |= measure(self.model, self.held_out)
-        self.outputs.history.append(row)
+        loss = float(np.mean(self.losses)) if self.losses else math.nan
+        scores, names = best_heads(self.model)
+        row = {"step": self.step, "tokens": self._n_tokens, "loss": loss} | self.data.measure(self.model, scores)
+        self.outputs.history.append(row | names)
         self.losses = []
         if self.outputs.snapshots and self.outputs.folder:
             save(self.model, snapshot_folder(self.outputs.folder, self.step), overwrite=True)
@@ -162,7 +166,8 @@ class TrainingRun:
                 last = self.step == recipe.steps
                 if processes.leads and (last or self.step % outputs.measure_every == 0):
                     row = self.record()
-                    shown = {"held-out loss": row["held_out_loss"], "induction": row["induction"]}
+                    watched = "held_out_accuracy" if "held_out_accuracy" in row else "induction"
+                    shown = {"held-out loss": row["held_out_loss"], watched.removeprefix("held_out_"): row[watched]}
                     bar.set_postfix({k: f"{v:.2f}" for k, v in shown.items() if math.isfinite(v)}, refresh=False)
                 if processes.leads and (last or stop or self.step % outputs.checkpoint_every == 0):
                     self.checkpoint()

@@ -3,30 +3,51 @@
 import math
 from typing import Any
 
+import torch
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from tl_circuits.activations.head_scores import head_scores
-from tl_circuits.activations.in_context import copy_losses, in_context_score
-from tl_circuits.core.batch import Batch
+from tl_circuits.activations.in_context import copy_losses
+from tl_circuits.core.devices import tiles
+from tl_circuits.host.borrowing import borrowed
 from tl_circuits.host.frequencies import ordinary_tokens
 from tl_circuits.host.hooks import suspended
 from tl_circuits.host.view import View
 from tl_circuits.weights.eigenvalues import ov_eigenvalues
 
-_OF_HEADS = ("previous_token", "induction", "positivity", "second_copy_gain")
+_OF_HEADS = ("previous_token", "induction", "positivity")
 
 
-def measure(model: Any, held_out: Tensor) -> dict[str, float]:
-    """Head scores are the best head's. What a model is too small to have is NaN."""
+def best_heads(model: Any) -> tuple[dict[str, float], dict[str, str | None]]:
+    """The best head's score of each kind, and its name. What a model is too small to have is NaN and None."""
     view = View(model)
-    figures = dict.fromkeys(("held_out_loss", *_OF_HEADS, "in_context_score"), math.nan)
+    figures = dict.fromkeys((*_OF_HEADS, "second_copy_gain"), math.nan)
+    names: dict[str, str | None] = {f"{kind}_head": None for kind in _OF_HEADS}
+    if view.heads.n_layers == 0 or view.n_ctx < 5 or len(ordinary_tokens(view, may_be_empty=True)) < 2:
+        return figures, names
     with suspended(model):
-        if held_out.shape[1] >= 3:
-            context = in_context_score(model, Batch.unpadded(held_out))
-            figures |= {"held_out_loss": float(context.tensor.mean()), "in_context_score": context.score}
-        if view.heads.n_layers and view.n_ctx >= 5 and len(ordinary_tokens(view)) > 1:
-            first, second = copy_losses(model)
-            figures |= {kind: float(head_scores(model, kind).tensor.max()) for kind in ("previous_token", "induction")}
-            figures["positivity"] = float(ov_eigenvalues(model).positivity.tensor.max())
-            figures["second_copy_gain"] = first - second
-    return figures
+        first, second = copy_losses(model)
+        scores = {kind: head_scores(model, kind).tensor for kind in ("previous_token", "induction")}
+        if view.n_outputs == view.vocabulary.size:
+            scores["positivity"] = ov_eigenvalues(model).positivity.tensor
+    figures["second_copy_gain"] = first - second
+    for kind, grid in scores.items():
+        figures[kind] = float(grid.max())
+        names[f"{kind}_head"] = str(view.heads.all()[int(grid.argmax())])
+    return figures, names
+
+
+def task_figures(model: Any, rows: Int[Tensor, "rows seq"], counted: Bool[Tensor, "rows seq-1"]) -> dict[str, float]:
+    """The loss on the counted predictions, and the share of them whose highest logit is the right token's."""
+    view, length = View(model), counted.shape[1]
+    loss = n_right = 0.0
+    numbers_per_row = length * max(view.d_model, view.n_outputs, view.heads.n_heads * length)
+    with borrowed(model), suspended(model), torch.no_grad():
+        for part in tiles(len(rows), numbers_per_row, view.device):
+            tokens, counts = rows[part].to(view.device), counted[part].to(view.device)
+            logits, targets = view.take(view.run(tokens[:, :-1]))[counts], tokens[:, 1:][counts]
+            loss += float(torch.nn.functional.cross_entropy(logits, targets, reduction="sum"))
+            n_right += float((logits.argmax(-1) == targets).sum())
+    n_counted = int(counted.sum())
+    return {"held_out_loss": loss / n_counted, "held_out_accuracy": n_right / n_counted}

@@ -1,11 +1,12 @@
 """The model as a plain module, for speed. A test holds its logits equal to the host's."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from tl_circuits.core.architecture import Architecture, Weights
@@ -55,17 +56,25 @@ def _as_matrix(name: str, weight: Tensor) -> Tensor:
     return weight.flatten(0, 1) if name.endswith(("W_O", "b_Q", "b_K", "b_V")) else weight
 
 
-class Network(nn.Module):
-    """Weights and gains are trained. Biases keep their values, as the paper's models have none."""
+def is_bias(name: str) -> bool:
+    return name.rsplit(".", 1)[1].startswith("b")
 
-    def __init__(self, architecture: Architecture, weights: Weights, *, bfloat16: bool = False) -> None:
+
+class Network(nn.Module):
+    """Weights and gains are trained, unless `frozen`. Biases keep their values, as the paper's models have none."""
+
+    def __init__(
+        self, architecture: Architecture, weights: Weights, *, frozen: Collection[str] = (), bfloat16: bool = False
+    ) -> None:
         super().__init__()
         self.architecture, self.autocasts = architecture, bfloat16
         self.dtype = working_dtype(getattr(torch, architecture.dtype))
         matrices = {name: _as_matrix(name, w).to(self.dtype).contiguous().clone() for name, w in weights.items()}
-        biases = {name for name in weights if name.rsplit(".", 1)[1].startswith("b")}
+        biases = set(filter(is_bias, weights))
         unused = {"pos_embed.W_pos"} if architecture.n_layers == 0 and self._shortformer else set()
-        self.trained = {name: nn.Parameter(w) for name, w in matrices.items() if name not in biases | unused}
+        fixed = biases | unused | set(frozen)
+        self.trained = {name: nn.Parameter(w) for name, w in matrices.items() if name not in fixed}
+        self.matrices: Weights = matrices | self.trained
         self.registered = nn.ParameterList(self.trained.values())
         self.biases = {name: matrices[name] for name in biases if matrices[name].any()}
 
@@ -85,7 +94,7 @@ class Network(nn.Module):
         return {name: restored(name, w.detach()) for name, w in self.trained.items()}
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
-        kind, gain = self.architecture.norm_type(name), self.trained.get(f"{name}.w")
+        kind, gain = self.architecture.norm_type(name), self.matrices.get(f"{name}.w")
         if kind is None:
             return x
         if kind.startswith("RMS"):
@@ -93,36 +102,54 @@ class Network(nn.Module):
         return F.layer_norm(x, x.shape[-1:], gain, self.biases.get(f"{name}.b"), self.architecture.eps)
 
     def _map(self, prefix: str, kind: str, x: Tensor) -> Tensor:
-        return F.linear(x, self.trained[f"{prefix}.W_{kind}"].T, self.biases.get(f"{prefix}.b_{kind}"))
+        return F.linear(x, self.matrices[f"{prefix}.W_{kind}"].T, self.biases.get(f"{prefix}.b_{kind}"))
 
-    def _attend(self, prefix: str, x: Tensor) -> Tensor:
+    def _heads(self, prefix: str, kind: str, x: Tensor) -> Float[Tensor, "batch head seq d_head"]:
+        return self._map(prefix, kind, x).unflatten(-1, (-1, self.architecture.d_head)).transpose(1, 2)
+
+    def _attend(self, prefix: str, x: Tensor, places: Int[Tensor, " n"] | None) -> Tensor:
+        """The layer's output at every position, or only at `places`."""
         shape = self.architecture
-        placed = x + self.trained["pos_embed.W_pos"][: x.shape[1]] if self._shortformer else x
-        q, k, v = (
-            self._map(prefix, kind, source).unflatten(-1, (-1, shape.d_head)).transpose(1, 2)
-            for kind, source in zip("QKV", (placed, placed, x), strict=True)
-        )
+        placed = x + self.matrices["pos_embed.W_pos"][: x.shape[1]] if self._shortformer else x
+        chosen = slice(None) if places is None else places
         if rotary := shape.rotary:
-            q, k = rotary.rotate(q), rotary.rotate(k)
+            q = rotary.rotate(self._heads(prefix, "Q", placed))[:, :, chosen]
+            k = rotary.rotate(self._heads(prefix, "K", placed))
+        else:
+            q, k = self._heads(prefix, "Q", placed[:, chosen]), self._heads(prefix, "K", placed)
+        v = self._heads(prefix, "V", x)
         if shape.shared_heads < shape.n_heads:
             k, v = (part.repeat_interleave(shape.n_heads // shape.shared_heads, dim=1) for part in (k, v))
-        z = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1 / shape.divisor)
+        seen = None if places is None else torch.arange(x.shape[1], device=x.device) <= places[:, None]
+        z = F.scaled_dot_product_attention(q, k, v, seen, is_causal=places is None, scale=1 / shape.divisor)
         return self._map(prefix, "O", z.transpose(1, 2).flatten(2))
 
-    def final(self, tokens: Int[Tensor, "batch seq"]) -> Float[Tensor, "batch seq d_model"]:
-        """What the unembedding reads."""
-        x = F.embedding(tokens, self.trained["embed.W_E"])
+    def final(
+        self, tokens: Int[Tensor, "batch seq"], places: Int[Tensor, " n"] | None = None
+    ) -> Float[Tensor, "batch n d_model"]:
+        """What the unembedding reads, everywhere or at `places`. The last layer need not attend from any others."""
+        n_layers = self.architecture.n_layers
+        x = F.embedding(tokens, self.matrices["embed.W_E"])
         if self.architecture.positional_embedding_type == "standard":
-            x = x + self.trained["pos_embed.W_pos"][: tokens.shape[1]]
-        for layer in range(self.architecture.n_layers):
-            x = x + self._attend(f"blocks.{layer}.attn", self._norm(f"blocks.{layer}.ln1", x))
+            x = x + self.matrices["pos_embed.W_pos"][: tokens.shape[1]]
+        if n_layers == 0 and places is not None:
+            x = x[:, places]
+        for layer in range(n_layers):
+            needed = places if layer == n_layers - 1 else None
+            output = self._attend(f"blocks.{layer}.attn", self._norm(f"blocks.{layer}.ln1", x), needed)
+            x = output + (x if needed is None else x[:, needed])
         return self._norm("ln_final", x)
 
-    def forward(self, rows: Int[Tensor, "batch seq+1"]) -> Float[Tensor, ""]:
-        """The mean next-token loss."""
+    def forward(
+        self, rows: Int[Tensor, "batch seq+1"], counted: Bool[Tensor, "batch seq"] | None = None
+    ) -> Float[Tensor, ""]:
+        """The mean next-token loss, over the `counted` predictions or over all."""
+        places = None if counted is None or counted.any(0).all() else counted.any(0).nonzero()[:, 0]
         with torch.autocast("cuda" if rows.is_cuda else "cpu", torch.bfloat16, enabled=self.autocasts):
-            x = self.final(rows[:, :-1]).flatten(0, 1)
-        W_U, b_U = self.trained["unembed.W_U"], self.biases.get("unembed.b_U")
-        return _UnembeddedLoss.apply(
-            x, W_U, b_U, rows[:, 1:].flatten(), torch.bfloat16 if self.autocasts else self.dtype
-        )
+            x = self.final(rows[:, :-1], places)
+        if counted is None:
+            x, targets = x.flatten(0, 1), rows[:, 1:].flatten()
+        else:
+            x, targets = x[counted if places is None else counted[:, places]], rows[:, 1:][counted]
+        W_U, b_U = self.matrices["unembed.W_U"], self.biases.get("unembed.b_U")
+        return _UnembeddedLoss.apply(x, W_U, b_U, targets, torch.bfloat16 if self.autocasts else self.dtype)

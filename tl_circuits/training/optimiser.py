@@ -38,7 +38,8 @@ class Optimiser:
             else:
                 self.others[name] = weight
         self.momenta = {shape: torch.zeros_like(torch.stack(group)) for shape, group in self.by_shape.items()}
-        self.adam = torch.optim.AdamW(self.others.values(), betas=(0.9, 0.99), weight_decay=0.01, fused=True)
+        others = {"params": list(self.others.values())}  # Given as a group, since all of them may be frozen.
+        self.adam = torch.optim.AdamW([others], betas=(0.9, 0.99), weight_decay=0.01, fused=True)
 
     @torch.no_grad()
     def step(self, rate: float) -> None:

@@ -25,6 +25,13 @@ _REPEAT_SHARE, _LATE_REPEAT_SHARE = 1 / 2, 1 / 16
 _FIRST_POOL, _POOL_DOUBLES_EVERY = 64, 150
 
 
+def default_batch_size(length: int, *, is_task: bool) -> int:
+    """Rows of this length a step, for about 2,048 tokens. A task's are a multiple of 16, to divide among processes."""
+    if is_task:
+        return 16 * min(16, math.ceil(2048 / length / 16))
+    return max(16, 2048 // length)
+
+
 @dataclass(frozen=True)
 class Recipe:
     steps: int

@@ -3,18 +3,21 @@
 import math
 import os
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from tl_circuits.core.arithmetic import without_autocast
-from tl_circuits.core.corpus import Corpus, as_corpus
+from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.devices import has_fast_bfloat16
 from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.core.positions import Positions
+from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.parameters import architecture_of
 from tl_circuits.host.storage import save
 from tl_circuits.host.view import View
@@ -24,15 +27,20 @@ from tl_circuits.training.folder import RunFolder
 from tl_circuits.training.limits import check_disk, check_memory
 from tl_circuits.training.loop import Callback, Outputs, TrainingRun
 from tl_circuits.training.processes import joined
-from tl_circuits.training.recipe import DEFAULT_STEPS, Recipe
+from tl_circuits.training.recipe import DEFAULT_STEPS, Recipe, default_batch_size
+from tl_circuits.training.rows import Sampler, as_source, is_task
+from tl_circuits.training.task import Task
+from tl_circuits.training.text import Text
 
 
 @without_autocast()
 @torch.inference_mode(False)
 def train(
     model: Any,
-    corpus: Corpus | Tensor,
+    corpus: Corpus | Tensor | np.ndarray | Sampler,
     *,
+    loss_positions: Positions | None = None,
+    start_token: Token | None = None,
     steps: int = DEFAULT_STEPS,
     batch_size: int | None = None,
     learning_rate: float = 0.003,
@@ -49,19 +57,33 @@ def train(
 ) -> History:
     """Train an attention-only model in place, on its device, and return the history.
 
-    A step takes `batch_size` rows of one context each, by default 16 or enough for 2,048 tokens.
-    `curriculum` mixes in rows of repeated random tokens, which grow induction heads far sooner than text.
+    `corpus` is text, as a `Corpus` or flat ids, or a task: ids [rows, seq], or `sample(batch_size, generator)`,
+    which draws such rows with that `torch.Generator`. A task's `loss_positions` (indices, a slice or a mask) are
+    those whose next-token prediction counts. `start_token` states a model's start token, as `attn_only`'s does.
+    Frozen weights, and all biases, keep their values.
+
+    A step takes `batch_size` rows, by default 16 or enough for 2,048 tokens. On text, `curriculum` mixes in
+    rows of repeated random tokens, which grow induction heads far sooner than text alone does.
     Every `measure_every` steps the model is measured, `callback(model, row)` is called, and with
     `snapshots` the model is saved. `bfloat16` is by default used where the device is fast at it.
 
     With a `folder`, the run is checkpointed there and ends by saving the model there. The same call with
     `resume=True` continues it, and `overwrite=True` replaces an earlier run's files and no others.
     Under torchrun the batch is divided among the processes.
+
+    >>> import tl_circuits as tlc
+    >>> rows = torch.randint(10, (500, 3)).repeat(1, 2)  # Three digits, and the same again.
+    >>> history = train(tlc.attn_only(1, d_vocab=10, n_ctx=6), rows, loss_positions=[2, 3, 4], steps=50)
+    >>> accuracy = history.df["held_out_accuracy"]
     """
-    view = View(model)
+    view = View(model).starting_with(start_token)
     architecture = architecture_of(model, "train")
-    rows = max(16, 2048 // view.n_ctx) if batch_size is None else batch_size
-    recipe = Recipe(steps, rows, learning_rate, curriculum and view.heads.n_layers > 0, seed)
+    source = as_source(corpus, view) if is_task(corpus) else None
+    if source is None and loss_positions is not None:
+        raise CircuitsError("loss_positions is for rows of ids, shaped [rows, seq]. Text counts at every position.")
+    length = view.n_ctx if source is None else source.width - 1
+    rows = default_batch_size(length, is_task=source is not None) if batch_size is None else batch_size
+    recipe = Recipe(steps, rows, learning_rate, curriculum and source is None and view.heads.n_layers > 0, seed)
     check_count("measure_every", measure_every)
     check_count("checkpoint_every", checkpoint_every)
     if folder is None and (resume or snapshots):
@@ -76,20 +98,20 @@ def train(
     if bfloat16 is None:
         bfloat16 = has_fast_bfloat16(view.device) and view.dtype != torch.float64
     outputs = Outputs(path, measure_every, checkpoint_every, snapshots, callback)
-    text = as_corpus(corpus, view.vocabulary)
 
     with joined(view.device) as processes, ExitStack() as stack:
         if rows % processes.count:
             raise CircuitsError(f"batch_size={rows} must be a multiple of the {processes.count} processes.")
         check_memory(
-            architecture,
+            replace(architecture, n_ctx=length),
             view.device,
             batch_size=recipe.batch_size,
             n_processes=processes.count,
             bfloat16=bfloat16,
             checkpoints=path is not None,
         )
-        run = TrainingRun(model, text, recipe, outputs, bfloat16)
+        data = Text(corpus, view, recipe) if source is None else Task(source, loss_positions, view, recipe)
+        run = TrainingRun(view, data, recipe, outputs, bfloat16)
         run.rehearse(processes)
 
         def claim(place: RunFolder) -> None:
@@ -117,6 +139,7 @@ def train(
         title="Training",
         tensor=columns_of(frame, "held_out_loss", view.unembedding.b),
         conventions=asdict(recipe),
+        notes=data.notes,
         _frame=frame,
         _value="step",
         _unit="steps",

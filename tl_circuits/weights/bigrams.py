@@ -17,7 +17,7 @@ from tl_circuits.core.progress import progress
 from tl_circuits.core.vocabulary import TokensLike
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.frequencies import frequencies
+from tl_circuits.host.frequencies import check_predictable, frequencies, out_tokens
 from tl_circuits.host.support import read
 from tl_circuits.results.tables import Bigrams
 from tl_circuits.weights.omissions import OF_LOGITS, left_out
@@ -31,7 +31,7 @@ class _DirectPath:
         self.bias = centre(self.view.unembedding.b)
 
     def tiles(self, count: int) -> list[slice]:
-        return vocabulary_tiles(count, self.view.vocabulary.size, self.view.device)
+        return vocabulary_tiles(count, self.view.n_outputs, self.view.device)
 
     def rows(self, tokens: Int[Tensor, " n"]) -> Float[Tensor, "n vocab"]:
         return self.view.unembedding.table(self.X.rows(tokens, self.layer)).add_(self.bias)
@@ -82,11 +82,16 @@ def bigrams(
     check_choice("direction", direction, ("forward", "backward"))
     path = _DirectPath(Embedding(view, embedding))
     text = None if corpus is None else as_corpus(corpus, view.vocabulary)
-    named = None if tokens is None else view.vocabulary.ids(tokens)
+    if text is not None:
+        check_predictable(view, text, "bigrams with a corpus")
     known = frequencies(view, text)
-    candidates = known.commonest()
-    given = known.p.argsort(descending=True, stable=True)[: min(_DEFAULT_TOKENS, len(candidates))]
-    given = given if named is None else given.new_tensor(named)
+    given = known.p.argsort(descending=True, stable=True)[: min(_DEFAULT_TOKENS, len(known.commonest()))]
+    if direction == "forward":
+        vocabulary, candidates = view.vocabulary, out_tokens(view, known.commonest())
+    else:
+        vocabulary, candidates, given = view.outputs, known.commonest(), out_tokens(view, given)[:_DEFAULT_TOKENS]
+    if tokens is not None:
+        given = given.new_tensor(vocabulary.ids(tokens))
 
     table = path.rows if direction == "forward" else path.columns
     best = [table(given[part])[:, candidates].topk(min(k, len(candidates))) for part in path.tiles(len(given))]
@@ -106,7 +111,7 @@ def bigrams(
     )
     fit = {}
     if text is not None:
-        counts = BigramCounts.of(whole(text), view.vocabulary.size)
+        counts = BigramCounts.of(whole(text), max(view.vocabulary.size, view.n_outputs))
         frame["count"] = counts.count(first, second)
         frame["counted_probability"] = frame["count"] / np.where(counts.totals > 0, counts.totals, np.nan)[first]
         fit = _fit(path, text, counts)

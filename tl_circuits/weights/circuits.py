@@ -15,25 +15,16 @@ from torch import Tensor
 from tl_circuits.core.arithmetic import plain_arithmetic
 from tl_circuits.core.devices import check_fits, working_dtype
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
-from tl_circuits.core.heads import Head, HeadLike, HeadsLike
+from tl_circuits.core.heads import HeadLike, HeadsLike
 from tl_circuits.core.topk import top_k
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.library import factored
 from tl_circuits.host.probe import Part
-from tl_circuits.host.support import read
+from tl_circuits.host.support import read, require
 from tl_circuits.host.view import View
+from tl_circuits.weights.bases import Basis, BasisName, through
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, OF_QK, left_out
-
-
-def through(
-    view: View, path: tuple[Head, ...], reader: Float[Tensor, "... d_model n"]
-) -> Float[Tensor, "... d_model n"]:
-    """`OV_a OV_b ... reader`: the reader as seen from before these heads."""
-    for layer, head in reversed(path):
-        attention = view.attention(layer)
-        reader = attention.V.W[head] @ (attention.W_O[head] @ reader)
-    return reader
 
 
 def offset_convention(view: View, offset: int) -> dict[str, int]:
@@ -49,11 +40,47 @@ def parts_for(*vias: Any) -> tuple[Part, ...]:
     return ("qk", "embed") if all(via is None for via in vias) else ("qk", "embed", "ov")
 
 
+class QkTerm:
+    """One term of a head's attention score: what its query reads against what its key reads."""
+
+    def __init__(
+        self,
+        model: Any,
+        head: HeadLike,
+        query: BasisName,
+        key: BasisName,
+        query_via: HeadsLike | None,
+        key_via: HeadsLike | None,
+        embedding: str,
+        offset: int,
+    ) -> None:
+        self.view = view = read(model, *parts_for(query_via, key_via))
+        chosen, X = view.heads.one(head), Embedding(view, embedding)
+        self.query_path, self.key_path = (view.heads.chain(via, chosen) for via in (query_via, key_via))
+        self.query, self.key, self.offset = Basis(X, query, "query"), Basis(X, key, "key"), offset
+        if "unembedding" in (query, key):
+            require(view, "unembed")
+        label = X.label(self.query_path[0].layer, self.key_path[0].layer)
+        self.conventions: dict[str, Any] = {"embedding": label, **offset_convention(view, offset)}
+        if (query, key) != ("tokens", "tokens"):
+            self.conventions |= {"query": query, "key": key}
+        is_composed = len(self.query_path + self.key_path) > 2
+        self.notes = X.notes + left_out(view, *OF_QK, *(OF_OV if is_composed else ()))
+
+    def factors(
+        self, destinations: list[int] | None = None, sources: list[int] | None = None
+    ) -> tuple[Float[Tensor, "destination d_head"], Float[Tensor, "source d_head"]]:
+        queries = self.query.read_by("Q", self.query_path, self.offset, destinations)
+        return queries, self.key.read_by("K", self.key_path, ids=sources)
+
+
 @analysis
 def qk_circuit(
     model: Any,
     head: HeadLike,
     *,
+    query: BasisName = "tokens",
+    key: BasisName = "tokens",
     query_via: HeadsLike | None = None,
     key_via: HeadsLike | None = None,
     embedding: str = "auto",
@@ -61,21 +88,19 @@ def qk_circuit(
 ) -> Any:
     """`FactoredMatrix` [destination, source] of how much a head's query matches its key, unscaled.
 
+    `query` and `key` say what each side reads: `"tokens"`, in the form that `embedding` gives them;
+    `"positions"`, the rows of `W_pos`; or `"unembedding"`, the direction that predicts each token.
     `query_via` and `key_via` give the term in which that side reads what earlier heads wrote. Under
-    rotary positions the source lies `offset` places back. The matrix's `conventions` records both options,
+    rotary positions the source lies `offset` places back. The matrix's `conventions` records the options,
     and its `notes` say what it leaves out.
+
+    >>> import tl_circuits as tlc
+    >>> qk_circuit(tlc.load("mini-2l"), "L0H1", query="positions", key="positions").AB.shape
+    torch.Size([128, 128])
     """
-    view = read(model, *parts_for(query_via, key_via))
-    layer, index = view.heads.one(head)
-    query_path, key_path = (view.heads.chain(via, head) for via in (query_via, key_via))
-    X, conventions = Embedding(view, embedding), offset_convention(view, offset)
-    attention = view.attention(layer)
-    queries = X.times(
-        through(view, query_path[:-1], attention.at_offset(attention.Q.W[index], offset)), query_path[0].layer
-    )
-    keys = X.times(through(view, key_path[:-1], attention.K.W[index]), key_path[0].layer)
-    notes = X.notes + left_out(view, *OF_QK, *(OF_OV if len(query_path + key_path) > 2 else ()))
-    return factored(queries, keys.T, notes, embedding=X.label(query_path[0].layer, key_path[0].layer), **conventions)
+    term = QkTerm(model, head, query, key, query_via, key_via, embedding, offset)
+    queries, keys = term.factors()
+    return factored(queries, keys.T, term.notes, **term.conventions)
 
 
 @analysis

@@ -68,6 +68,7 @@ def copying_scores(
     """
     view = read(model, "ov", "embed", "unembed")
     view.heads.need_layers(1, "copying_scores")
+    view.need_square("copying_scores")
     chosen, X, random = sorted(view.heads.many(heads)), Embedding(view, embedding), generator(seed)
     trained = trained_tokens(view).nonzero()[:, 0]
     max_sources = (4096 if len(trained) <= 4096 else 512) if max_sources is None else max_sources
@@ -114,6 +115,7 @@ def copying_scores(
         notes=X.notes + left_out(view, *OF_OV, *OF_LOGITS) + (sampled,) * (len(own) < len(trained)),
         _frame=frame,
         _value="positivity",
+        _signed=True,
         _unit="positivity",
         _label="{head}",
         _of="head",

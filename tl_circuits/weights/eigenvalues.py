@@ -22,7 +22,8 @@ from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.support import read
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.results.tables import Table, columns_of
-from tl_circuits.weights.circuits import offset_convention, parts_for, through
+from tl_circuits.weights.bases import through
+from tl_circuits.weights.circuits import offset_convention, parts_for
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, OF_QK, left_out
 
 Square = Float[Tensor, "d_model d_model"]
@@ -71,6 +72,8 @@ def ov_eigenvalues(model: Any, *, basis: str = "tokens", embedding: str = "auto"
     check_choice("basis", basis, ("tokens", "residual"))
     view = read(model, "ov", "embed", "unembed") if basis == "tokens" else read(model, "ov")
     view.heads.need_layers(1, "ov_eigenvalues")
+    if basis == "tokens":
+        view.need_square("ov_eigenvalues", "Use basis='residual', or see the circuit itself with circuit_table.")
     X, layers = Embedding(view, embedding), range(view.heads.n_layers)
     trip = once_per_kind(X, round_trip)
     small = []
@@ -131,6 +134,7 @@ def ov_eigenvectors(model: Any, head: HeadLike, *, k: int = 5, embedding: str = 
     vector has unit length, and is turned to make its heaviest entry real and positive.
     """
     view = read(model, "ov", "embed", "unembed")
+    view.need_square("ov_eigenvectors")
     check_count("k", k)
     layer, index = chosen = view.heads.one(head)
     X, attention = Embedding(view, embedding), view.attention(layer)

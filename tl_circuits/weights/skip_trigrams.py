@@ -23,15 +23,16 @@ from tl_circuits.core.heads import Head, HeadsLike, by_layer
 from tl_circuits.core.ngrams import TripleCounts, count_triples
 from tl_circuits.core.progress import progress
 from tl_circuits.core.search import Product, best_rows
-from tl_circuits.core.vocabulary import TokensLike, Vocabulary
+from tl_circuits.core.vocabulary import Token, TokensLike, Vocabulary
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.frequencies import frequencies
+from tl_circuits.host.frequencies import frequencies, out_tokens
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.view import View
 from tl_circuits.results.tables import SkipTrigrams
 from tl_circuits.weights.circuits import offset_convention
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, left_out
+from tl_circuits.weights.typical import Typical
 
 ROLES = ("source", "destination", "out")
 TRIPLE_LABEL = "{head}: {source} … {destination} → {out}"
@@ -43,7 +44,7 @@ _FREQUENCY_POWER = 0.1  # Without it, rare tokens with noisy embeddings fill the
 class _Candidates:
     """The tokens that may take a role, and how many to list; None lists them all, as they were named."""
 
-    places: Int[Tensor, " n"]  # Rows of the tokens in play.
+    ids: Int[Tensor, " n"]
     listed: int | None
 
     def best(self, scores: Float[Tensor, "source n"]) -> Int[Tensor, "source listed"]:
@@ -53,35 +54,37 @@ class _Candidates:
 
 
 def _head_rows(
-    qk: Product, ov: Product, weights: Float[Tensor, " in_play"], roles: list[_Candidates]
+    qk: Product, ov: Product, weights: Float[Tensor, " vocab"], roles: list[_Candidates]
 ) -> tuple[Int[Tensor, "row 3"], Float[Tensor, "row 2"]]:
-    """Each triple's places among the tokens in play, and its qk and ov."""
+    """Each triple's ids, and its qk and ov."""
     sources, destinations, outs = roles
-    chosen = torch.arange(len(sources.places), device=weights.device)
+    chosen = torch.arange(len(sources.ids), device=weights.device)
     if sources.listed is not None:
-        chosen = best_rows(qk, ov, weights[sources.places], min(sources.listed, len(chosen)))
-    places, values = [], []
+        chosen = best_rows(qk, ov, weights[sources.ids], min(sources.listed, len(chosen)))
+    triples, values = [], []
     for part in chosen.split(128):
         attends, adds = qk.rows[part] @ qk.columns.T, ov.rows[part] @ ov.columns.T
-        to, out = destinations.best(attends * weights[destinations.places]), outs.best(adds)
-        found = sources.places[part, None, None], destinations.places[to, None], outs.places[out][:, None]
+        to, out = destinations.best(attends * weights[destinations.ids]), outs.best(adds)
+        found = sources.ids[part, None, None], destinations.ids[to, None], outs.ids[out][:, None]
         sizes = attends.gather(1, to)[..., None], adds.gather(1, out)[:, None]
-        places.append(torch.stack(torch.broadcast_tensors(*found), -1).flatten(0, 2))
+        triples.append(torch.stack(torch.broadcast_tensors(*found), -1).flatten(0, 2))
         values.append(torch.stack(torch.broadcast_tensors(*sizes), -1).flatten(0, 2))
-    return torch.cat(places), torch.cat(values)
+    return torch.cat(triples), torch.cat(values)
 
 
 def _products(
     view: View, attention: Attention, head: int, X: Tensor, ids: Tensor, roles: list[_Candidates], offset: int
 ) -> tuple[Product, Product]:
-    """The head's QK and OV tables, a row for each source. The last row of `X` is the start token's."""
-    sources, destinations, outs = (role.places for role in roles)
+    """The head's QK and OV tables, a row for each source. `X` has a row for each of `ids`, which rise but for
+    the last, the start token.
+    """
+    sources, destinations = (torch.searchsorted(ids[:-1], role.ids) for role in roles[:2])
     queries, keys, values = (X @ torch.cat([attention.projection(kind).W[head] for kind in "QKV"], 1)).chunk(3, 1)
     queries = queries + attention.Q.b[head]
     if attention.Q.head_norm.rescales:  # A token alone has its own scale, so a table can have QK norm whole.
         queries, keys = attention.Q.vectors(X, head), attention.K.vectors(X, head)
     queries = attention.at_offset(queries[destinations], offset) / attention.divisor
-    written = view.unembedding.table(attention.W_O[head]).T[ids[outs]]
+    written = view.unembedding.table(attention.W_O[head]).T[roles[2].ids]
     return Product(keys[sources] - keys[-1], queries), Product(values[sources], written)
 
 
@@ -95,11 +98,25 @@ def triple_kind(source: str, destination: str, out: str, same_id: bool, has_text
     return "split word" if joined and word.startswith(start + rest) else "other"
 
 
+def _kind(kind: str, ov: float) -> str:
+    """A head that lowers the token it attends to does the opposite of copying it."""
+    if ov >= 0:
+        return kind
+    return "suppression" if kind in ("copying", "variant") else "other"
+
+
+def _scale_notes(view: View, frame: pd.DataFrame) -> tuple[str, ...]:
+    if not view.final_norm.rescales:
+        return ()
+    note = "ov and effect are unscaled: the model's norms have yet to divide them by the stream's size."
+    return (f"{note} logit_effect is an estimate in logits." if "logit_effect" in frame else note,)
+
+
 def _frame(vocabulary: Vocabulary, heads: list[str], ids: np.ndarray, values: np.ndarray) -> pd.DataFrame:
     texts = [vocabulary.texts(column) for column in ids.T]
     kinds = [
-        triple_kind(source, destination, out, same, vocabulary.tokenizer is not None)
-        for source, destination, out, same in zip(*texts, ids[:, 0] == ids[:, 2], strict=True)
+        _kind(triple_kind(source, destination, out, same, vocabulary.tokenizer is not None), ov)
+        for source, destination, out, same, ov in zip(*texts, ids[:, 0] == ids[:, 2], values[:, 1], strict=True)
     ]
     qk, ov = values.T
     return pd.DataFrame(
@@ -127,6 +144,7 @@ def search(
     max_vocabulary: int | None = None,
     embedding: str = "auto",
     offset: int = 0,
+    suppressed: bool = False,
 ) -> SkipTrigrams:
     """The table without counts. `tokens` holds the named sources, destinations and outs."""
     view.heads.need_layers(1, "skip_trigrams")
@@ -135,19 +153,22 @@ def search(
     check_count("k", k)
     check_count("n_sources", n_sources)
     X, conventions = Embedding(view, embedding), offset_convention(view, offset)
-    named = [None if t is None else list(dict.fromkeys(view.vocabulary.ids(t))) for t in tokens]
+    named = [
+        None if given is None else list(dict.fromkeys(vocabulary.ids(given)))
+        for given, vocabulary in zip(tokens, (view.vocabulary, view.vocabulary, view.outputs), strict=True)
+    ]
     known = frequencies(view, text)
 
     common = known.commonest(max_vocabulary)
-    pools = [common if ids is None else common.new_tensor(ids) for ids in named]
-    in_play = torch.cat([torch.cat(pools).unique(), common.new_tensor([view.vocabulary.start])])
+    pools = common, common, out_tokens(view, common)
     roles = [
-        _Candidates(torch.searchsorted(in_play[:-1], pool), listed if ids is None else None)
+        _Candidates(pool, listed) if ids is None else _Candidates(common.new_tensor(ids), None)
         for pool, ids, listed in zip(pools, named, (n_sources, k, k), strict=True)
     ]
-    n_rows = len(heads) * int(np.prod([min(role.listed or len(role.places), len(role.places)) for role in roles]))
+    in_play = torch.cat([torch.cat([roles[0].ids, roles[1].ids]).unique(), common.new_tensor([view.vocabulary.start])])
+    n_rows = len(heads) * int(np.prod([min(role.listed or len(role.ids), len(role.ids)) for role in roles]))
     check_fits(f"A table of {n_rows:,} rows", 400 * n_rows, CPU, "Name fewer tokens or heads, or lower k.")
-    weights = known.p[in_play] ** _FREQUENCY_POWER
+    weights = known.p**_FREQUENCY_POWER
 
     found: dict[Head, tuple[Tensor, Tensor]] = {}
     layers = by_layer(heads)
@@ -156,22 +177,33 @@ def search(
             attention = view.attention(layer)
             for index in layers[layer]:
                 qk, ov = _products(view, attention, index, rows, in_play, roles, offset)
+                if suppressed:  # The outs that are lowered most are those that the opposite circuit raises most.
+                    ov = Product(-ov.rows, ov.columns)
                 found[Head(layer, index)] = _head_rows(qk, ov, weights, roles)
                 bar.update()
 
-    places, values = (torch.cat(parts) for parts in zip(*(found[head] for head in heads), strict=True))
-    labels = [str(head) for head in heads for _ in range(len(found[head][0]))]
-    frame = _frame(view.vocabulary, labels, in_play[places].cpu().numpy(), values.cpu().numpy())
-    limited = len(common) < int((known.p > 0).sum())
+    triples, values = (torch.cat(parts) for parts in zip(*(found[head] for head in heads), strict=True))
+    if suppressed:
+        values[:, 1] *= -1
+    row_heads = [head for head in heads for _ in range(len(found[head][0]))]
+    frame = _frame(view.vocabulary, list(map(str, row_heads)), triples.cpu().numpy(), values.cpu().numpy())
+    typical = Typical.of(X, layers)
+    if typical.logit_factors is not None:
+        factors = [typical.logit_factors[layer][index] for layer, index in row_heads]
+        frame["logit_effect"] = frame["effect"] * factors
+    is_limited = len(common) < int((known.p > 0).sum())
+    searched = (f"Only the {len(common):,} commonest tokens were searched.",) if is_limited else ()
     omitted = left_out(view, "score cap", "window", "ALiBi", *OF_OV, *OF_LOGITS)
+    warnings = typical.position_notes(heads) + view.vocabulary.start_notes + _scale_notes(view, frame)
     return SkipTrigrams(
-        title="Skip-trigrams: [source] ... [destination] -> [out]",
+        title="Skip-trigrams: [source] ... [destination] -> " + ("not [out]" if suppressed else "[out]"),
         tensor=values,
         conventions={"embedding": X.label(*layers), "frequencies": known.origin, **conventions},
-        notes=X.notes + omitted + (f"Only the {len(common):,} commonest tokens were searched.",) * limited,
+        notes=X.notes + omitted + searched + warnings,
         _frame=frame,
         _value="effect",
-        _unit="effect (logits)",
+        _unit="effect (unscaled)",
+        _signed=suppressed or all(ids is not None for ids in named),
         _label=TRIPLE_LABEL,
         _of="triple",
     )
@@ -187,25 +219,33 @@ def skip_trigrams(
     outs: TokensLike | None = None,
     k: int = 5,
     n_sources: int = 10,
+    suppressed: bool = False,
     corpus: Corpus | Tensor | None = None,
     window: int | None = None,
     max_vocabulary: int | None = None,
+    start_token: Token | None = None,
     embedding: str = "auto",
     offset: int = 0,
 ) -> SkipTrigrams:
     """For one head, several or all: the best `n_sources` sources, each with `k` destinations and `k` outs.
 
     Name `sources`, `destinations` or `outs` to look tokens up, or all three for one triple, head by head.
-    `effect` is the logit that the triple adds when the source competes with the start token alone.
+    `suppressed` lists the outs that a head lowers most instead.
+
+    `effect` is what the triple adds to the out when the source competes with the start token alone, before the
+    model's norms divide it. `logit_effect` estimates that in logits, at the norms' typical scales on random tokens.
+    `start_token` is for a model that has no tokenizer to name one, and was not given one by `attn_only`.
 
     A `corpus` gives the token frequencies, and each triple's `count`, `contexts` and `lift` over the bigram
     rate, with the source at most `window` tokens back (127, or what the context allows).
     `max_vocabulary` searches only that many of the commonest tokens.
     """
-    view = read(model, *EVERY_PART)
+    view = read(model, *EVERY_PART).starting_with(start_token)
     text = None if corpus is None else as_corpus(corpus, view.vocabulary)
     options: dict[str, Any] = {"max_vocabulary": max_vocabulary, "embedding": embedding, "offset": offset}
-    table = search(view, head, (sources, destinations, outs), text, k=k, n_sources=n_sources, **options)
+    table = search(
+        view, head, (sources, destinations, outs), text, k=k, n_sources=n_sources, suppressed=suppressed, **options
+    )
     if text is None:
         return table
     counts = counted(view, table.df, whole(text), window)

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.core.attention import Attention
-from tl_circuits.core.devices import CPU
+from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.lowrank import Thin, pair_norms, pair_products, reduce_outer, unit
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
@@ -54,8 +54,9 @@ def _embedding_deletion(G: Square, attention: Attention) -> Float[Tensor, " b"]:
 
 
 def _unembedding_gram(X: Embedding) -> Square:
-    unembedding = X.view.unembedding
-    columns = (unembedding.directions(part) - unembedding.mean_direction for part in X.tiles())
+    view, unembedding = X.view, X.view.unembedding
+    parts = tiles(view.n_outputs, view.d_model, view.device)
+    columns = (unembedding.directions(part) - unembedding.mean_direction for part in parts)
     return sum((part.T @ part for part in columns), start=unembedding.raw_bias.new_zeros(()))
 
 

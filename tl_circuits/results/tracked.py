@@ -1,0 +1,83 @@
+"""One analysis at each step of training."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.pictures import charts
+from tl_circuits.pictures.style import plain_label
+from tl_circuits.results.base import Ranking, Result, ranked_by
+from tl_circuits.results.differences import refuse
+from tl_circuits.results.display import safe_to_print
+
+_MOST_NAMED, _MOST_DRAWN = 6, 400
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Tracked(Result):
+    """An analysis's `tensor` with a first axis of `steps`, and its `df` with a `step` column.
+
+    `top` ranks heads, or whatever else the analysis is about, by their `change` from the first step to the
+    last. `at(step)` is the analysis's own result there.
+    """
+
+    steps: tuple[int, ...]
+    _results: tuple[Result, ...]
+
+    def at(self, step: int) -> Result:
+        if step not in self.steps:
+            raise CircuitsError(f"There is no step {step!r}. They run from {self.steps[0]} to {self.steps[-1]}.")
+        return self._results[self.steps.index(step)]
+
+    @property
+    def df(self) -> pd.DataFrame:
+        frames = [result.df.assign(step=step) for step, result in zip(self.steps, self._results, strict=True)]
+        frame = pd.concat(frames, ignore_index=True)
+        return safe_to_print(frame[["step", *frame.columns.drop("step")]])
+
+    def _lines(self) -> tuple[pd.DataFrame, str, str]:
+        """Values [line, step], what the lines are, and their unit. A line may be missing at some steps."""
+        summaries = [result._summary() for result in self._results]
+        lines = pd.concat([summary.values for summary in summaries], axis=1, keys=self.steps)
+        return lines.dropna(how="all"), summaries[0].of, summaries[0].unit
+
+    def _ranked(self) -> pd.DataFrame:
+        lines, of, _ = self._lines()
+        first, last = lines.bfill(axis=1).iloc[:, 0], lines.ffill(axis=1).iloc[:, -1]
+        columns = {"first": first, "last": last, "change": last - first, "range": lines.max(axis=1) - lines.min(axis=1)}
+        return ranked_by(pd.DataFrame(columns).rename_axis(of).reset_index(), "change", "size")
+
+    def _ranked_by(self, by: Ranking) -> pd.DataFrame:
+        return ranked_by(self._ranked(), "change", by)
+
+    def _difference(self, other: Any) -> dict[str, Any]:
+        if self.steps != other.steps:
+            raise refuse("their steps", "Track the same steps of both runs.")
+        results = tuple(ours - theirs for ours, theirs in zip(self._results, other._results, strict=True))
+        return {"_results": results, "tensor": stacked([result.tensor for result in results])}
+
+    def plot(self, *, log_steps: bool = False) -> Any:
+        """A line for each head. Those that move furthest are named, and pointing at any other names it.
+
+        `log_steps` suits published checkpoints, whose steps often double. It leaves out step 0.
+        """
+        lines, _, unit = self._lines()
+        movement = lines.max(axis=1) - lines.min(axis=1)
+        drawn = lines.loc[movement.sort_values(ascending=False, kind="stable").index[:_MOST_DRAWN]]
+        title = self.title if len(drawn) == len(lines) else f"{self.title}: the {_MOST_DRAWN} that move most"
+        series = {plain_label(name): values.to_numpy(float) for name, values in drawn.iterrows()}
+        return charts.courses(self.steps, series, _MOST_NAMED, title=title, unit=unit, is_logarithmic=log_steps)
+
+
+def stacked(tensors: list[Tensor]) -> Tensor:
+    """Where a table has fewer rows at one step than at another, NaN fills the rest."""
+    first = tensors[0]
+    shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    stack = first.new_full((len(tensors), *shape), torch.nan)
+    for place, tensor in zip(stack, tensors, strict=True):
+        place[tuple(slice(size) for size in tensor.shape)] = tensor.to(first)
+    return stack

@@ -1,0 +1,161 @@
+"""`track`: any analysis at each checkpoint of a training run."""
+
+import gc
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tl_circuits.core.devices import CPU, working_dtype
+from tl_circuits.core.errors import CircuitsError, is_integer
+from tl_circuits.core.progress import progress
+from tl_circuits.host.borrowing import borrowed
+from tl_circuits.host.frequencies import TokenUse
+from tl_circuits.host.loading import load, names_many_steps
+from tl_circuits.host.view import View
+from tl_circuits.results.base import Result
+from tl_circuits.results.scores import Scores, counting_axis, head_axis
+from tl_circuits.results.tracked import Tracked, stacked
+from tl_circuits.training.folder import snapshots_in
+
+Checkpoints = str | os.PathLike[str] | Mapping[int, Any]
+
+
+def _by_step(checkpoints: Any) -> dict[int, Any]:
+    if isinstance(checkpoints, str | os.PathLike):
+        folder = Path(checkpoints).expanduser()
+        if not (checkpoints := snapshots_in(folder)):
+            raise CircuitsError(
+                f"There are no snapshots in {folder}. Train with folder= and snapshots=True, or for published "
+                "checkpoints pass a mapping such as {1000: 'EleutherAI/pythia-70m'}."
+            )
+    if not (isinstance(checkpoints, Mapping) and checkpoints):
+        raise CircuitsError("checkpoints is a run's folder, or a mapping from each step to a model or a model's name.")
+    for step in checkpoints:
+        if not is_integer(step) or step < 0:
+            raise CircuitsError(f"Each checkpoint's step is a whole number, 0 or more; got {step!r}.")
+    uses = Counter(given for given in checkpoints.values() if isinstance(given, str))
+    by_step = {int(step): checkpoints[step] for step in sorted(checkpoints)}
+    for step, given in by_step.items():
+        if isinstance(given, str) and names_many_steps(given, is_repeated=uses[given] > 1):
+            by_step[step] = given, step
+    return by_step
+
+
+def _open(checkpoint: Any, options: dict[str, Any]) -> Any:
+    if isinstance(checkpoint, tuple) and len(checkpoint) == 2:
+        return load(checkpoint[0], revision=checkpoint[1], **options)
+    if isinstance(checkpoint, str | os.PathLike):
+        return load(checkpoint if isinstance(checkpoint, str) else Path(checkpoint), **options)
+    is_loader = callable(checkpoint) and not isinstance(checkpoint, torch.nn.Module)
+    return checkpoint() if is_loader else checkpoint
+
+
+def _as_result(answer: Any, view: View) -> Result:
+    """Plain numbers are given the face of a result."""
+    if isinstance(answer, Result):
+        return answer
+    if not isinstance(answer, Real | Tensor | np.ndarray):
+        raise CircuitsError(
+            f"The analysis returned a {type(answer).__name__}. Return a result, such as head_scores or circuit_table "
+            "gives, or a number or a tensor."
+        )
+    values = answer.detach() if isinstance(answer, Tensor) else torch.tensor(np.asarray(answer), device=CPU)
+    values = values.to(view.device, working_dtype(view.dtype), copy=True)
+    if values.shape == (view.heads.n_layers, view.heads.n_heads):
+        axes = [head_axis(view.heads)]
+    else:
+        axes = [counting_axis(f"axis_{number}", size) for number, size in enumerate(values.shape)]
+    return Scores(
+        title="Value", tensor=values, _axes=tuple(axes or [{"name": ["value"]}]), _value="value", _unit="value"
+    )
+
+
+def _analyse(model: Any, analysis: Callable[[Any], Any]) -> Result:
+    view = View(model)
+    gpus = [view.device] if view.device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):  # An analysis that draws its own tokens draws the same each time.
+        return _as_result(analysis(model), view)
+
+
+def _token_use(model: Any) -> TokenUse:
+    with borrowed(model), torch.no_grad():
+        return TokenUse.of(View(model))
+
+
+def _joined(results: dict[int, Result]) -> Tracked:
+    (first_step, first), *_ = results.items()
+    for step, result in results.items():
+        if type(result) is not type(first) or result.tensor.ndim != first.tensor.ndim:
+            raise CircuitsError(f"The analysis gave another kind of answer at step {step} than at step {first_step}.")
+        if isinstance(result, Scores) and result.tensor.shape != first.tensor.shape:
+            raise CircuitsError(
+                f"The answer is shaped {list(first.tensor.shape)} at step {first_step}, and "
+                f"{list(result.tensor.shape)} at step {step}. Track checkpoints of one model."
+            )
+    everywhere = results.values()
+    conventions = {
+        name: value
+        for name, value in first.conventions.items()
+        if all(result.conventions.get(name) == value for result in everywhere)
+    }
+    notes = [note for note in first.notes if all(note in result.notes for result in everywhere)]
+    if any(len(result.notes) > len(notes) for result in everywhere):
+        notes.append("Some steps have notes of their own: see .at(step).")
+    titles = {result.title for result in everywhere}
+    return Tracked(
+        title=f"{first.title}, over training" if len(titles) == 1 else f"{first.title} (at first), over training",
+        tensor=stacked([result.tensor for result in everywhere]),
+        conventions=conventions,
+        notes=tuple(notes),
+        steps=tuple(results),
+        _results=tuple(everywhere),
+    )
+
+
+def track(
+    checkpoints: Checkpoints,
+    analysis: Callable[[Any], Any],
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+) -> Tracked:
+    """`analysis(model)` at each checkpoint, in the order of their steps, with one model in memory at a time.
+
+    `checkpoints` is the folder of a run that was trained with `snapshots=True`, or a mapping from each step to a
+    model, a name that `load` takes, a `(name, revision)`, or a function that loads the model. A Pythia model, or
+    any name on the Hub that is given for several steps, is loaded at each step. `device` and `dtype` go to `load`.
+
+    `analysis` returns any result, a number or a tensor. Its `.tensor` gains a first axis, and its `.df` a `step`.
+    Random probes draw from the tokens that the last checkpoint has learnt, so that every step sees the same ones.
+
+    >>> import tl_circuits as tlc
+    >>> models = {0: tlc.attn_only(2, tokenizer="mini-2l"), 1: "mini-2l"}
+    >>> track(models, lambda model: tlc.head_scores(model, "induction")).tensor.shape
+    torch.Size([2, 2, 8])
+    """
+    by_step, options = _by_step(checkpoints), {"device": device, "dtype": dtype}
+    if not callable(analysis):
+        raise CircuitsError(
+            "analysis is a function of the model, such as lambda model: head_scores(model, 'induction'); "
+            f"got a {type(analysis).__name__}."
+        )
+
+    def with_model(step: int, action: Callable[[Any], Any]) -> Any:
+        try:
+            return action(_open(by_step[step], options))
+        except CircuitsError as error:
+            raise CircuitsError(f"At step {step}: {error}") from error
+        finally:
+            if not isinstance(by_step[step], torch.nn.Module):
+                gc.collect()  # A model refers to itself, so it outlives its last use until this.
+
+    with with_model(max(by_step), _token_use).held():
+        steps = progress(list(by_step), "Checkpoints")
+        return _joined({step: with_model(step, lambda model: _analyse(model, analysis)) for step in steps})
