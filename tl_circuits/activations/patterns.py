@@ -30,11 +30,6 @@ from tl_circuits.results.scores import counting_axis
 Chain = tuple[Head, ...]
 Matrix = Float[Tensor, "batch destination source"]
 
-_SCALED = (
-    "real_attention is the model's own weight. scaled_attention (attention in .df and .tensor) is that times the "
-    "size of what the head moves, as a share of the head's largest."
-)
-
 
 def _chains(view: View, heads: Any) -> list[Chain]:
     items = [heads] if isinstance(heads, str) or not isinstance(heads, Iterable) else list(heads)
@@ -133,7 +128,7 @@ def attention(
         title="Value-weighted attention" if weighted else "Attention",
         tensor=values.masked_fill_(impossible, torch.nan),
         conventions={"weighted": weighted},
-        notes=run.notes + ((_SCALED,) if weighted else ()),
+        notes=run.notes,
         _axes=(
             counting_axis("batch", len(values)),
             {"head": [Path.through(chain).label for chain in chains]},

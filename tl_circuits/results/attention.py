@@ -13,6 +13,10 @@ from tl_circuits.pictures.attention import attention_html
 from tl_circuits.results.scores import TokenPairs
 
 _MOST_SHOWN = 2**22
+_SCALED = (
+    "real_attention is the model's own weight. scaled_attention (attention in .df and .tensor) is that times the "
+    "size of what the head moves, as a share of the head's largest."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -30,6 +34,9 @@ class AttentionView(TokenPairs):
         shown, count = super()._first_shown(k)
         names = {"attention": "scaled_attention"} if self._extras else {}
         return shown.rename(columns=names), count
+
+    def _remarks(self) -> list[str]:
+        return ([_SCALED] if self._extras else []) + super()._remarks()
 
     def _patterns(self, row: int) -> Any:
         if not 0 <= row < len(self.tensor):
