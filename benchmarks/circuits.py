@@ -125,7 +125,7 @@ def _circuit(model: Any, task: Any, device: str) -> str:
 
 def find_circuit(options: Namespace) -> dict[str, Any]:
     model = tlc.load("gpt2", device=options.device)
-    return {f"prompts {seed}": _circuit(model, indirect_object(32, seed), options.device) for seed in range(3, 6)}
+    return {f"prompts {seed}": _circuit(model, indirect_object(32, seed), options.device) for seed in range(6, 9)}
 
 
 def other_circuits(options: Namespace) -> dict[str, Any]:

@@ -28,7 +28,6 @@ from tl_circuits.studies.circuit_ranking import EdgeIndex, Evidence, Ranking
 
 _FEWEST_PAIRS = 4  # Two to choose on and two to test on, so that each half has a standard error.
 _FOLDS = 4
-_MARGIN = 0.5  # In standard errors. It is small because a fold's ranking, from fewer pairs, is already the weaker.
 _FIRST_SIZE, _CLOSE_ENOUGH = 64, 1.05
 _CURVE = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1, 3 / 2)  # The sizes that are measured, as multiples of the one chosen.
 
@@ -57,14 +56,14 @@ class _Chooser:
         return total
 
     def _passes(self, count: int, wanted: float) -> bool:
-        """By a margin, so that other pairs are likely to pass too."""
+        """By one standard error, so that other pairs are likely to pass too."""
         if count == len(self.index.edges):
             return True
         kept = torch.empty_like(self.pairs.clean_values)
         for rows, fold, ranking in zip(self._rows, self._folds, self._rankings, strict=True):
             kept[rows] = fold.kept_values([self.index.named(ranking.best(count))])[0]
         share = self.pairs.share(kept)
-        return share.value >= min(1.0, wanted + _MARGIN * np.nan_to_num(share.error))
+        return share.value >= min(1.0, wanted + np.nan_to_num(share.error))
 
     def enough(self, wanted: float) -> int:
         """How far down the ranking to go: double until there are enough edges, then halve the gap."""

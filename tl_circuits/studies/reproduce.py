@@ -109,10 +109,11 @@ def _induction(one: Any, two: Any) -> Iterator[_Finding]:
 
 def _paths(one: Any, two: Any, corpus: Corpus) -> Iterator[_Finding]:
     view = View(two)
-    tokens = as_batch(view, corpus).tokens[:8]
+    rows = as_batch(view, corpus)[:8]
+    tokens = rows.tokens
     with borrowed(two):
         logits = two(tokens)[:, :-1].gather(-1, tokens[:, 1:, None])[..., 0]
-    error = float((expand_logits(two, tokens).tensor.sum(0) - logits).abs().max())
+    error = float((expand_logits(two, rows).tensor.sum(0) - logits).abs().max())
     yield _Finding("Paths sum to the logits", "an identity", f"largest error {error:.0e}", "under 1e-4", error < 1e-4)
     saved = term_importance(two, corpus).df["reduction"]
     yield _Finding(
