@@ -199,6 +199,7 @@ def test_the_maps_and_the_ranking():
         ({"target": 3, "kind": "K"}, "needs into"),
         ({"target": 3, "into": "L0H0", "kind": "K"}, "no head or MLP to patch"),
         ({"target": 3, "into": "L1H0", "kind": "K", "nodes": "L1H1"}, "cannot feed"),
+        ({"target": 3, "positions": torch.zeros(12, dtype=torch.bool)}, "nothing to patch"),
         ({"target": 3, "positions": 40}, "not within"),
     ],
 )

@@ -78,6 +78,8 @@ def patch(
     clean_rows, corrupt_rows = read_pairs(view, clean, corrupt)
     measure = chosen_measure(view, clean_rows, target, versus, metric)
     covered = mask_for_batch(positions, clean_rows)
+    if not covered.any():
+        raise CircuitsError("positions holds no real token, so there is nothing to patch.")
     places: list[Any] = covered.any(0).nonzero()[:, 0].tolist() if by_position else [None]
 
     changes = [Change((node,), readers or None, freeze_scale=freeze_scale) for node in chosen]
