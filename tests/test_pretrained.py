@@ -73,7 +73,11 @@ def test_gpt2s_name_movers_show_in_one_run():
     lead = dict(zip(scores.labels, (right - wrong).mean(1).tolist(), strict=True))
     assert set(sorted(lead, key=lead.get)[-4:]) == {"L7H3", "L7H9", "L8H6", "L8H10"}
     repeats = tlc.repeated_tokens(model, batch=2, length=20)
-    assert tlc.expand_attention(model, repeats, "L5H5", destination=-2).top(1)["term"][0] == "(MLP0, L4H11)"
+    pairs = tlc.expand_attention(model, repeats, "L5H5", destination=-2)
+    at_induction_source = (pairs.tensor - pairs.tensor.nanmean(-1, keepdim=True))[:, :, 0, 20].mean(1)
+    assert pairs.labels[at_induction_source.argmax()] == "(MLP0, L4H11)"
+    # Over all sources it is the largest pair of writers. Some terms of the query's constant bias vary more.
+    assert pairs.top(20).query("query != 'bias'")["term"].iloc[0] == "(MLP0, L4H11)"
 
 
 @pytest.mark.download
