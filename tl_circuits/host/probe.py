@@ -109,11 +109,9 @@ class _Probe:
 
     def unembed(self, layer: int) -> Iterator[Gap]:
         view, last = self.view, self.view.heads.n_layers - 1
-        if layer == 0:
-            final = self._get("resid_post", last) if last >= 0 else view.embed(self.tokens)
-            yield vector_gap(
-                "the vector of logits", view.unembedding.of_stream(final), self.seen[LOGITS], FLOAT32_ROUNDING
-            )
+        final = self._get("resid_post", last) if last >= 0 else view.embed(self.tokens)
+        ours = view.unembedding.of_stream(final)
+        yield vector_gap("the vector of logits", ours, self.seen[LOGITS], FLOAT32_ROUNDING)
 
     def fault(self, part: Part) -> str | None:
         gaps_of: Callable[[int], Iterator[Gap]] = getattr(self, part)
@@ -147,9 +145,9 @@ def _unsupported(view: View) -> str | None:
 
 
 def _check_finite(view: View) -> None:
-    named = [(name, p) for name, p in view.model.named_parameters() if p.dtype.itemsize > 1 and not p.is_meta]
-    extremes = [torch.stack(torch.aminmax(p.detach())).isfinite().all().to(view.device) for _, p in named if p.numel()]
-    for (name, _), is_finite in zip([n for n in named if n[1].numel()], torch.stack(extremes).tolist(), strict=True):
+    weights = {n: p for n, p in view.model.named_parameters() if p.dtype.itemsize > 1 and not p.is_meta and p.numel()}
+    verdicts = [torch.stack(torch.aminmax(p.detach())).isfinite().all().to(view.device) for p in weights.values()]
+    for name, is_finite in zip(weights, torch.stack(verdicts).tolist(), strict=True):
         if not is_finite:
             name = name.replace("._original_component", "")
             raise CircuitsError(f"{view.name} has NaN or infinite weights, in {name}. Load or initialise it again.")

@@ -98,6 +98,11 @@ class View:
         return self
 
     @property
+    def has_grouped_queries(self) -> bool:
+        """Whether several heads share each key and value."""
+        return self.cfg.n_key_value_heads not in (None, self.heads.n_heads)
+
+    @property
     def is_half(self) -> bool:
         return self.raw_W_E.dtype != self.dtype
 

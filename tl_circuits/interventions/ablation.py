@@ -66,7 +66,7 @@ def require_edges(view: View, readers: Iterable[Reader]) -> None:
             parts["mlp"] = None
         elif node == LOGITS:
             parts["unembed"] = None
-        elif kind != "V" or view.cfg.n_key_value_heads not in (None, view.heads.n_heads):
+        elif kind != "V" or view.has_grouped_queries:
             parts["qk"] = None
     require(view, *parts)
 

@@ -119,12 +119,12 @@ class ForwardPass:
             self._watch(hook_name("v", layer))
             self.once(hook_name("z", layer), partial(self._edit_z, layer), first=True)
 
-    def _is_shared(self, layer: int, kind: str) -> bool:
-        return kind != "Q" and self.view.cfg.n_key_value_heads not in (None, self.view.heads.n_heads)
+    def _is_shared(self, kind: str) -> bool:
+        return kind != "Q" and self.view.has_grouped_queries
 
     def _join_head(self, layer: int, kind: str) -> None:
         self._watch(hook_name("resid_pre", layer))
-        if not self._is_shared(layer, kind):
+        if not self._is_shared(kind):
             self.once(hook_name(kind.lower(), layer), partial(self._edit_projection, layer, kind), first=True)
             return
         for activation in "qkv":
@@ -191,7 +191,7 @@ class ForwardPass:
             return for_every_head(self._seen.pop(hook_name(kind.lower(), layer)).transpose(1, 2), z.shape[2], dim=1)
 
         def shifted(kind: str, projected: PerHead) -> PerHead:
-            if self._is_shared(layer, kind) and self.ledger.heads_reached(layer, kind):
+            if self._is_shared(kind) and self.ledger.heads_reached(layer, kind):
                 return projected + self._shift(layer, kind, projected)
             return projected
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tl_circuits.activations.labels import longest_row
 from tl_circuits.activations.measures import Measure, Metric, chosen_measure
 from tl_circuits.activations.pairs import read_pairs
 from tl_circuits.core.batch import Batch
@@ -101,5 +102,5 @@ def patch(
         _unit=f"{measure.unit} lost",
         _extras={"standard_error": view.take(swept.change_errors).view(shape)},
         _nodes=tuple(chosen),
-        _first_row=view.vocabulary.texts(clean_rows.tokens[int(clean_rows.lengths.argmax())].tolist()),
+        _first_row=longest_row(view, clean_rows),
     )

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from tl_circuits.activations.labels import longest_row
 from tl_circuits.activations.measures import Answer, Metric, UsersMetric, chosen_measure
 from tl_circuits.activations.pairs import read_pairs
 from tl_circuits.core.batch import Batch
@@ -169,7 +170,7 @@ def _graph(measure: Answer | UsersMetric, corrupt: Batch, *, by_position: bool, 
             _axes=(node_axis(view.wiring, writers), *places),
             _extras={"standard_error": node_errors},
             _nodes=tuple(writers),
-            _first_row=view.vocabulary.texts(clean.tokens[int(clean.lengths.argmax())].tolist()),
+            _first_row=longest_row(view, clean),
             **shared,
         ),
         neurons=_neurons(totals),

@@ -70,6 +70,9 @@ class Adapter(ABC):
     def score_cap(self, layer: int) -> float | None:
         return soft_cap(self.cfg.attn_scores_soft_cap)
 
+    def logit_cap(self) -> float | None:
+        return soft_cap(getattr(self.cfg, "output_logits_soft_cap", None))
+
     def embedding_scale(self) -> float | Tensor:
         return 1.0
 
@@ -188,7 +191,7 @@ class Adapter(ABC):
                 "output norm": self.norm(getattr(block, "ln1_post", None)).rescales,
             }
             found |= {feature for feature, value in present.items() if value}
-        return found | ({"logit cap"} if soft_cap(getattr(self.cfg, "output_logits_soft_cap", None)) else set())
+        return found | ({"logit cap"} if self.logit_cap() else set())
 
     def mlp(self, layer: int, *, as_neurons: bool) -> FeedForward:
         """Unless it is read `as_neurons`, its body is the model's own module."""
@@ -210,5 +213,5 @@ class Adapter(ABC):
         """`W_U` is large, so it stays in the model's precision."""
         multiplier = self.logit_multiplier()
         norm = self.final_norm.times(multiplier, like=self.take(W_U[:, 0]))
-        cap = soft_cap(getattr(self.cfg, "output_logits_soft_cap", None))
+        cap = self.logit_cap()
         return Unembedding(W_U, self.take(self.model.b_U) * multiplier, norm, cap)
