@@ -10,6 +10,7 @@ from tl_circuits.core.graph import Edge, Mlp, Node, Path
 from tl_circuits.core.heads import Head
 from tl_circuits.corpora.reading import read_corpus
 from tl_circuits.host.build import attn_only, attn_only_config
+from tl_circuits.host.library import Model
 from tl_circuits.host.loading import load
 from tl_circuits.host.storage import save
 from tl_circuits.interventions.ablation import Ablation, ablate, ablate_edge, ablate_except
@@ -19,14 +20,26 @@ from tl_circuits.paths.attention_terms import expand_attention
 from tl_circuits.paths.importance import composition_importance, term_importance
 from tl_circuits.paths.logits import expand_logits, term_sources
 from tl_circuits.paths.trace import trace
+from tl_circuits.pictures.style import Figure
 from tl_circuits.reporting.page import Report, report
+from tl_circuits.results.attention import AttentionView
 from tl_circuits.results.base import Result
-from tl_circuits.results.effects import Patching
+from tl_circuits.results.circuit_table import CircuitTable
+from tl_circuits.results.effects import NodeEffects, Patching
 from tl_circuits.results.expansion import Expansion
-from tl_circuits.results.graphs import Circuit, Graph
-from tl_circuits.results.scores import Scores
+from tl_circuits.results.findings import (
+    History,
+    InContextScore,
+    InductionCircuit,
+    PositivityPlane,
+    Reproduction,
+    ResidualSubspaces,
+    TermImportance,
+)
+from tl_circuits.results.graphs import Circuit, Curve, Graph, NeuronEffects, PathEffects
+from tl_circuits.results.scores import Composition, PositionPreferences, Scores, TokenPairs
 from tl_circuits.results.spectrum import Spectrum
-from tl_circuits.results.tables import Table
+from tl_circuits.results.tables import Bigrams, CopyingScores, SkipTrigramBugs, SkipTrigrams, Table
 from tl_circuits.results.tracked import Tracked
 from tl_circuits.studies.bugs import skip_trigram_bugs
 from tl_circuits.studies.circuit import find_circuit
@@ -47,22 +60,44 @@ from tl_circuits.weights.subspaces import residual_subspaces
 
 __all__ = [
     "Ablation",
+    "AttentionView",
+    "Bigrams",
     "Circuit",
+    "CircuitTable",
     "CircuitsError",
+    "Composition",
+    "CopyingScores",
     "Corpus",
+    "Curve",
     "Edge",
     "Expansion",
+    "Figure",
     "Graph",
     "Head",
+    "History",
+    "InContextScore",
+    "InductionCircuit",
     "Mlp",
+    "Model",
+    "NeuronEffects",
     "Node",
+    "NodeEffects",
     "Patching",
     "Path",
+    "PathEffects",
+    "PositionPreferences",
+    "PositivityPlane",
     "Report",
+    "Reproduction",
+    "ResidualSubspaces",
     "Result",
     "Scores",
+    "SkipTrigramBugs",
+    "SkipTrigrams",
     "Spectrum",
     "Table",
+    "TermImportance",
+    "TokenPairs",
     "Tracked",
     "ablate",
     "ablate_edge",

@@ -1,9 +1,17 @@
 """TransformerLens's classes, imported on first use because the import takes seconds."""
 
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformer
+    from transformer_lens.model_bridge import TransformerBridge
+
+    Model: TypeAlias = HookedTransformer | TransformerBridge
+else:
+    Model = nn.Module  # No version of TransformerLens has a base class for both.
 
 
 @cache

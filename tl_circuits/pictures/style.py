@@ -1,7 +1,7 @@
 """One look for every figure."""
 
 import html
-from typing import Any
+from typing import TypeAlias
 
 import plotly.graph_objects as go
 import plotly.offline
@@ -14,7 +14,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = COLOURS = (
 )
 SIGNED, UNSIGNED = "RdBu", "Blues"
 
-Figure = Any
+Figure: TypeAlias = go.Figure
 
 
 def token_label(token: str) -> str:
