@@ -10,7 +10,7 @@ from tl_circuits.core.graph import Edge, Mlp, Node, Path
 from tl_circuits.core.heads import Head
 from tl_circuits.corpora.reading import read_corpus
 from tl_circuits.host.build import attn_only, attn_only_config
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import CircuitMatrix, Model
 from tl_circuits.host.loading import load
 from tl_circuits.host.storage import save
 from tl_circuits.interventions.ablation import Ablation, ablate, ablate_edge, ablate_except
@@ -63,6 +63,7 @@ __all__ = [
     "AttentionView",
     "Bigrams",
     "Circuit",
+    "CircuitMatrix",
     "CircuitTable",
     "CircuitsError",
     "Composition",

@@ -1,17 +1,31 @@
 """TransformerLens's classes, imported on first use because the import takes seconds."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from transformer_lens import HookedTransformer
+    from transformer_lens import FactoredMatrix, HookedTransformer
     from transformer_lens.model_bridge import TransformerBridge
 
     Model: TypeAlias = HookedTransformer | TransformerBridge
+
+    class CircuitMatrix(FactoredMatrix):
+        conventions: dict[str, Any]
+        notes: tuple[str, ...]
+
 else:
     Model = nn.Module  # No version of TransformerLens has a base class for both.
+
+    @runtime_checkable
+    class CircuitMatrix(Protocol):
+        """TransformerLens's `FactoredMatrix`, the product of `A` and `B`, with the choices behind it."""
+
+        A: Tensor
+        B: Tensor
+        conventions: dict[str, Any]
+        notes: tuple[str, ...]
 
 
 @cache
@@ -44,7 +58,7 @@ def config_class() -> Any:
     return TransformerBridgeConfig
 
 
-def factored(left: Tensor, right: Tensor, notes: tuple[str, ...], **conventions: Any) -> Any:
+def factored(left: Tensor, right: Tensor, notes: tuple[str, ...], **conventions: Any) -> CircuitMatrix:
     from transformer_lens import FactoredMatrix
 
     matrix = FactoredMatrix(left, right)

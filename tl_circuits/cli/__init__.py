@@ -1,0 +1,37 @@
+"""The `tl-circuits` command. Heavy imports wait until a command runs, so that --help is quick."""
+
+import shlex
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import tl_circuits as tlc
+from tl_circuits.cli import pages, reproducing, training
+from tl_circuits.cli.common import say
+from tl_circuits.core.atomic import check_writable, write_file
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.text import printable
+
+_app = typer.Typer(
+    help="Read the circuits out of transformers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for _command in (*pages.COMMANDS, training.train, reproducing.reproduce):
+    _app.command()(_command)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Note: {printable(str(message))}\n"
+    try:
+        _app(prog_name="tl-circuits")
+    except (CircuitsError, OSError) as error:
+        say(f"Error: {error}", error=True)
+        sys.exit(2)
