@@ -1,31 +1,33 @@
 """Ablations of nodes and of edges, for the user's own forward passes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
-import torch
-from torch import Tensor
 
 from tl_circuits.core.arithmetic import uncompiled
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.graph import LOGITS, Edge, Mlp, Node, NodesLike, Reader, Wiring
+from tl_circuits.core.graph import Edge, Node, NodesLike, Reader, Wiring
+from tl_circuits.core.heads import HeadLike
 from tl_circuits.core.positions import Positions, as_positions
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.hooks import EMBED, Hook, attached, hook_name, suspended
+from tl_circuits.host.hooks import Hook, attached, hook_name, suspended
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.probe import Part
+from tl_circuits.host.library import Model
 from tl_circuits.host.runs import Run
-from tl_circuits.host.support import read, require
+from tl_circuits.host.support import read
 from tl_circuits.host.view import View
-from tl_circuits.interventions.changes import Change
+from tl_circuits.interventions.changes import Change, Kind
+from tl_circuits.interventions.edges import all_but, edges_between, require_edges
 from tl_circuits.interventions.engine import freezing_hooks, hooks_for
 from tl_circuits.interventions.forward_pass import end_pass
+from tl_circuits.interventions.input_guards import padding_guard, same_input_check
 from tl_circuits.interventions.replacements import Mode, Replacement, sites_of
+
+EdgesLike: TypeAlias = Iterable[Edge | tuple[HeadLike, HeadLike, str | None]] | pd.DataFrame
 
 
 class Ablation:
@@ -35,7 +37,7 @@ class Ablation:
     in any order.
     """
 
-    def __init__(self, model: Any, description: str, hooks: list[Hook]) -> None:
+    def __init__(self, model: Model, description: str, hooks: list[Hook]) -> None:
         self._model, self._description, self._hooks = model, description, hooks
         self._entered: list[ExitStack] = []
 
@@ -44,7 +46,7 @@ class Ablation:
         return list(self._hooks)
 
     def __enter__(self) -> "Ablation":
-        with ExitStack() as stack:
+        with ExitStack() as stack:  # If a step fails, those before it are undone.
             stack.callback(end_pass, self._model)
             stack.enter_context(uncompiled())
             stack.enter_context(attached(self._model, self._hooks, every_thread=True))
@@ -58,96 +60,34 @@ class Ablation:
         return f"Ablation({self._description})"
 
 
-def require_edges(view: View, readers: Iterable[Reader]) -> None:
-    """Refuse a model whose weights can't carry a change to these readers."""
-    parts: dict[Part, None] = {"ov": None}
-    for node, kind in readers:
-        if isinstance(node, Mlp):
-            parts["mlp"] = None
-        elif node == LOGITS:
-            parts["unembed"] = None
-        elif kind != "V" or view.has_grouped_queries:
-            parts["qk"] = None
-    require(view, *parts)
-
-
-def all_but(wiring: Wiring, kept: Iterable[Edge]) -> list[Change]:
-    """Changes, as yet without a replacement, to every edge that is not kept."""
-    spared: dict[Reader, set[Node]] = defaultdict(set)
-    for edge in kept:
-        spared[edge.reader].add(edge.source)
-    writers, alike = wiring.writers(), defaultdict(list)
-    for reader in wiring.readers():
-        alike[wiring.n_writers_before(reader.node), frozenset(spared[reader])].append(reader)
-    return [
-        Change(tuple(writer for writer in writers[:count] if writer not in sources), tuple(readers))
-        for (count, sources), readers in alike.items()
-        if len(sources) < count
-    ]
-
-
-def _embedded(view: View, tokens: Tensor) -> Tensor:
-    with suspended(view.model):
-        return view.record(tokens, [EMBED])[EMBED]
-
-
-def _padding_guard(view: View, replacement: Replacement) -> list[Hook]:
-    """Refuses to put what a reference computed on its padding in the place of a real token."""
-    reference = replacement.reference
-    if reference is None or reference.real.all():
-        return []
-    pad = getattr(view.vocabulary.tokenizer, "pad_token_id", None)
-    padding = _embedded(view, reference.tokens.new_tensor([[view.vocabulary.start, pad or 0]]))[0]
-
-    def guard(embedded: Tensor, hook: Any) -> None:
-        replacement.check_fits(*embedded.shape[:2])
-        is_padding = torch.isclose(view.take(embedded)[:, :, None], padding, rtol=1e-2).all(-1).any(-1)
-        if (rows := (~is_padding & ~reference.real).any(1)).any():
-            raise CircuitsError(
-                f"Row {int(rows.long().argmax())} of the input has real tokens where the reference has padding. "
-                "Pair rows of equal length, padded on the same side."
-            )
-
-    return [(EMBED, guard)]
-
-
-def _mode_in_words(view: View, mode: Mode, reference: Any) -> str:
+def _described(view: View, what: object, mode: Mode, reference: Input | None) -> str:
+    description = f"{mode} of {what}"
     if mode != "mean":
-        return ""
+        return description
     if reference is not None:
-        return ", averaged over the reference"
-    return ". ".join(
-        [", averaged over random repeated tokens; reference= chooses others", *view.vocabulary.start_notes]
-    )
+        return f"{description}, averaged over the reference"
+    description += ", averaged over random repeated tokens; reference= chooses others"
+    return ". ".join([description, *view.vocabulary.start_notes])
 
 
-def _ablation(view: View, description: str, changes: list[Change], replacement: Replacement) -> Ablation:
+def _replacing_hooks(view: View, changes: list[Change], replacement: Replacement) -> list[Hook]:
     changes = [replace(change, replacement=replacement) for change in changes]
-    return Ablation(view.model, description, _padding_guard(view, replacement) + hooks_for(view.model, changes))
+    return padding_guard(view, replacement) + hooks_for(view.model, changes)
 
 
-def _same_input_check(run: Run) -> Callable[[Tensor], None]:
-    real = run.batch.as_given(run.batch.real)
-    expected = run.batch.as_given(_embedded(run.view, run.batch.tokens))
-
-    def check(embedded: Tensor) -> None:
-        if embedded.shape != expected.shape or not torch.equal(run.view.take(embedded)[real], expected[real]):
-            raise CircuitsError("The patterns were frozen on other tokens. Run the input given as freeze_patterns.")
-
-    return check
-
-
-def _frozen_patterns(run: Run) -> list[Hook]:
+def _pattern_hooks(run: Run) -> list[Hook]:
+    """Hooks that hold every head's attention as it is in this run."""
     view, batch = run.view, run.batch
     with suspended(view.model):
         patterns = run.get(hook_name("pattern", layer) for layer in range(view.heads.n_layers))
+    # The user's pass will have its padding where they put it, along both destinations and sources.
     patterns = [batch.as_given(batch.as_given(pattern, 2), 3) for pattern in patterns]
-    return freezing_hooks(view.model, patterns, _same_input_check(run))
+    return freezing_hooks(view.model, patterns, same_input_check(run))
 
 
 @analysis
 def ablate(
-    model: Any,
+    model: Model,
     heads: NodesLike,
     *,
     mode: Mode = "mean",
@@ -158,19 +98,37 @@ def ablate(
     cache: Any = None,
     seed: int = 0,
 ) -> Ablation:
-    """Replace what these nodes write, inside a `with` block or through `run_with_hooks(fwd_hooks=....hooks)`.
+    """What the model does without some heads or MLPs: hooks that replace what they write.
 
-    `heads` may name heads, MLPs (`"MLP3"`) and `"embed"`. For a head, its `z` is replaced. `mode` says by what:
+    For a head, its `z` is replaced, which is what it has gathered before `W_O`. The reference is run once, now, with
+    your own hooks suspended.
 
-    - `"mean"`: one vector a node, its mean over `reference` (by default `repeated_tokens`, which
-      `start_token` opens). It fits any input, and generation.
-    - `"resample"`: what it is on `reference`, which must have the input's shape.
-    - `"zero"`: zero. This alone depends on whether the value bias was folded, so a raw model and its
-      processed twin differ.
+    Args:
+        model: A TransformerLens model.
+        heads: One or several of the heads (`"L1H0"`), the MLPs (`"MLP3"`) and `"embed"`.
+        mode: What takes their place. `"mean"` is one vector for each node, its mean over `reference`, which fits any
+            input and generation. `"resample"` is what the node writes on `reference`, which must have the input's
+            shape. `"zero"` is zero; it alone depends on whether the value bias was folded, so a raw model and its
+            processed twin differ.
+        reference: The input to average over or resample from. For the mean it is by default `repeated_tokens`.
+        positions: Where to ablate, as indices, a slice or a mask. By default everywhere.
+        freeze_patterns: The input that you will run. Every head's attention is then held as it is on that input,
+            which cuts the ablation's effect through queries and keys.
+        start_token: The token that opens the default reference, if not the model's own.
+        cache: The `ActivationCache` of the reference, to save a run.
+        seed: Draws the default reference.
 
-    `positions` (indices, a slice or a mask) limits where. `freeze_patterns=tokens` holds every head's
-    attention as it is on `tokens`, which cuts the effect through queries and keys. The reference is run
-    once, now, with the user's hooks suspended, unless `cache` is its `ActivationCache`.
+    Returns:
+        An `Ablation`. Use it in a `with` block, or pass its `.hooks` to `run_with_hooks` as `fwd_hooks`.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> tokens = tlc.repeated_tokens(model, length=20)
+        >>> with tlc.ablate(model, ["L1H0", "L1H7"]):  # The induction heads.
+        ...     ablated = model(tokens, return_type="loss")
+        >>> bool(ablated > model(tokens, return_type="loss") + 2)
+        True
     """
     view = read(model, "heads").starting_with(start_token)
     view.heads.need_layers(1, "ablate")
@@ -181,31 +139,27 @@ def ablate(
     nodes = view.wiring.sources(heads)
     change = Change(tuple(nodes), positions=as_positions(positions))
     replacement = Replacement.of(view, sites_of(nodes), mode, reference, cache, seed)
-    description = f"{mode} of {nodes}{_mode_in_words(view, mode, reference)}"
-    ablation = _ablation(view, description, [change], replacement)
-    if freeze_patterns is None:
-        return ablation
-    return Ablation(view.model, description, _frozen_patterns(Run.of(view, freeze_patterns)) + ablation.hooks)
+    hooks = _replacing_hooks(view, [change], replacement)
+    if freeze_patterns is not None:
+        hooks = _pattern_hooks(Run.of(view, freeze_patterns)) + hooks
+    return Ablation(view.model, _described(view, nodes, mode, reference), hooks)
 
 
-def edges_between(wiring: Wiring, sources: list[Node], readers: list[Reader], **options: Any) -> list[Change]:
-    """A change to each reader's edges from those sources that come before it."""
-    by_depth: dict[int, list[Reader]] = defaultdict(list)
-    for reader in readers:
-        by_depth[wiring.depth(reader.node)].append(reader)
-    return [
-        Change(tuple(source for source in sources if wiring.depth(source) < depth), tuple(alike), **options)
-        for depth, alike in by_depth.items()
-        if any(wiring.depth(source) < depth for source in sources)
-    ]
+def _check_each_has_an_edge(wiring: Wiring, sources: list[Node], readers: list[Reader]) -> None:
+    if not sources or not readers:
+        raise CircuitsError("An edge needs a source and a target. Name at least one of each.")
+    targets = [reader.node for reader in readers]
+    # Every target has a source if the earliest does, and every source has a target if the latest does.
+    wiring.check_feeds(min(sources, key=wiring.depth), min(targets, key=wiring.depth))
+    wiring.check_feeds(max(sources, key=wiring.depth), max(targets, key=wiring.depth))
 
 
 @analysis
 def ablate_edge(
-    model: Any,
+    model: Model,
     source: NodesLike,
     target: NodesLike,
-    kind: str | None = None,
+    kind: Kind | None = None,
     *,
     mode: Mode = "mean",
     reference: Input | None = None,
@@ -215,31 +169,65 @@ def ablate_edge(
     cache: Any = None,
     seed: int = 0,
 ) -> Ablation:
-    """Ablate `source` as `target` sees it. Every other reader sees the source whole.
+    """What the model does without one connection: hooks that ablate `source` only as `target` sees it.
 
-    `source` is `"embed"`, a head or an MLP. `target` is an MLP, `"logits"`, or a head with `kind` `"Q"`, `"K"` or
-    `"V"`. Either may be several. The target's norm keeps its scale, unless `freeze_scale` is False. `positions` are
-    those at which the source wrote. It is used like `ablate`, and takes the same options.
+    Every other reader sees the source whole.
+
+    Args:
+        model: A TransformerLens model.
+        source: The node that writes, or several: `"embed"`, a head or an MLP.
+        target: The later node that reads, or several: a head, an MLP or `"logits"`.
+        kind: For a head, which of its inputs: `"Q"` for its queries, `"K"` for its keys or `"V"` for its values.
+        mode: What takes the source's place, as in `ablate`: its `"mean"` over `reference`, what it writes on
+            `reference` (`"resample"`), or `"zero"`.
+        reference: The input to average over or resample from. For the mean it is by default `repeated_tokens`.
+        positions: Those at which the source wrote, as indices, a slice or a mask. By default all.
+        freeze_scale: Whether the target's norm goes on dividing by the same scale, so that only this edge changes.
+        start_token: The token that opens the default reference, if not the model's own.
+        cache: The `ActivationCache` of the reference, to save a run.
+        seed: Draws the default reference.
+
+    Returns:
+        An `Ablation`. Use it in a `with` block, or pass its `.hooks` to `run_with_hooks` as `fwd_hooks`.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> tokens = tlc.repeated_tokens(model, length=20)
+        >>> before = model(tokens, return_type="loss")
+        >>> for kind in ("Q", "K"):  # Which input of the induction heads needs the previous-token head?
+        ...     with tlc.ablate_edge(model, "L0H1", ["L1H0", "L1H7"], kind):
+        ...         print(kind, bool(model(tokens, return_type="loss") > before + 1))
+        Q False
+        K True
     """
     view = read(model, "heads").starting_with(start_token)
     view.heads.need_layers(1, "Ablating an edge")
     wiring = view.wiring
     sources, readers = wiring.sources(source), wiring.targets(target, kind)
-    if not (sources and readers):
-        raise CircuitsError("An edge needs a source and a target.")
-    for end in (min, max):
-        wiring.check_feeds(end(sources, key=wiring.depth), end((r.node for r in readers), key=wiring.depth))
+    _check_each_has_an_edge(wiring, sources, readers)
     require_edges(view, readers)
     changes = edges_between(wiring, sources, readers, positions=as_positions(positions), freeze_scale=freeze_scale)
     replacement = Replacement.of(view, sites_of(sources), mode, reference, cache, seed)
-    description = f"{mode} of the edges from {sources} to {readers}{_mode_in_words(view, mode, reference)}"
-    return _ablation(view, description, changes, replacement)
+    description = _described(view, f"the edges from {sources} to {readers}", mode, reference)
+    return Ablation(view.model, description, _replacing_hooks(view, changes, replacement))
+
+
+def _named_edges(wiring: Wiring, edges: EdgesLike) -> set[Edge]:
+    if isinstance(edges, pd.DataFrame) and {"source", "target", "kind"} <= set(edges.columns):
+        edges = edges[["source", "target", "kind"]].itertuples(index=False)
+    elif isinstance(edges, str | pd.DataFrame) or not isinstance(edges, Iterable):
+        raise CircuitsError(
+            "edges is a list of (source, target, kind), such as [('L4H11', 'L5H5', 'K')], "
+            "or a table with those columns."
+        )
+    return {wiring.edge(edge) for edge in edges}
 
 
 @analysis
 def ablate_except(
-    model: Any,
-    edges: Iterable[tuple[Any, Any, str | None]] | pd.DataFrame,
+    model: Model,
+    edges: EdgesLike,
     *,
     reference: Input | None,
     mode: Mode = "resample",
@@ -247,19 +235,40 @@ def ablate_except(
     cache: Any = None,
     seed: int = 0,
 ) -> Ablation:
-    """Ablate every edge but these, so that only a circuit carries the input. Norm scales stay live.
+    """What a circuit does alone: hooks that ablate every edge but these.
 
-    `edges` are `(source, target, kind)`, or a table with those columns, such as the top rows of `trace`. With none,
-    resampling gives the logits of `reference`; with all, the input's own. It is used like `ablate`.
+    With no edges, resampling gives the logits of `reference`; with all, it gives the input's own. Each norm divides by
+    the scale of what its reader really sees.
+
+    Args:
+        model: A TransformerLens model.
+        edges: Those to keep, each `(source, target, kind)`, such as `("L0H1", "L1H0", "K")`. A table with those
+            columns will do, such as the top rows of `trace`.
+        reference: The input that the other edges carry, which is usually the corrupt prompts.
+        mode: What the other edges carry, as in `ablate`: what their source writes on `reference` (`"resample"`), its
+            `"mean"` over `reference`, or `"zero"`.
+        start_token: For a mean with `reference=None`, the token that opens the random repeated tokens used instead.
+        cache: The `ActivationCache` of the reference, to save a run.
+        seed: Draws those random tokens.
+
+    Returns:
+        An `Ablation`. Use it in a `with` block, or pass its `.hooks` to `run_with_hooks` as `fwd_hooks`.
+
+    Example:
+        >>> import torch
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> clean, corrupt = "for name in names", "for line in lines"
+        >>> with tlc.ablate_except(model, [], reference=corrupt):  # No edge carries the clean prompt.
+        ...     logits = model(clean)
+        >>> torch.allclose(logits, model(corrupt), atol=1e-3)
+        True
     """
     view = read(model, "heads").starting_with(start_token)
     view.heads.need_layers(1, "ablate_except")
-    if isinstance(edges, pd.DataFrame) and {"source", "target", "kind"} <= set(edges.columns):
-        edges = edges[["source", "target", "kind"]].itertuples(index=False)
-    elif isinstance(edges, str | pd.DataFrame) or not isinstance(edges, Iterable):
-        raise CircuitsError("edges is a list of (source, target, kind), such as [('L4H11', 'L5H5', 'K')].")
-    kept = set(map(view.wiring.edge, edges))
-    require_edges(view, view.wiring.readers())
-    replacement = Replacement.of(view, sites_of(view.wiring.writers()), mode, reference, cache, seed)
-    description = f"{mode} of all but {len(kept):,} edges{_mode_in_words(view, mode, reference)}"
-    return _ablation(view, description, all_but(view.wiring, kept), replacement)
+    wiring = view.wiring
+    kept = _named_edges(wiring, edges)
+    require_edges(view, wiring.readers())
+    replacement = Replacement.of(view, sites_of(wiring.writers()), mode, reference, cache, seed)
+    description = _described(view, f"all but {len(kept):,} edges", mode, reference)
+    return Ablation(view.model, description, _replacing_hooks(view, all_but(wiring, kept), replacement))

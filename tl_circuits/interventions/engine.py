@@ -1,7 +1,10 @@
 """The patch engine: it carries changes into the model's own forward pass, through TransformerLens's hooks.
 
-A change that every reader sees replaces the node's activation, in an ordinary hook. A change to edges must not depend
-on the order of hooks. So its hooks only join it to the `ForwardPass` under way, before its first source writes.
+A change that every reader sees is simple: an ordinary hook replaces the node's activation.
+
+A change to edges must give the same answer whatever the order of the hooks. So its hooks change nothing themselves.
+They only tell the `ForwardPass` that is under way about the change, before its first source writes. That is called
+joining the pass. The `ForwardPass` then adds up every change that has joined, and applies the sum once.
 """
 
 import threading
@@ -13,43 +16,97 @@ from torch import Tensor
 from tl_circuits.core.attention import Pattern
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.host.hooks import EMBED, Hook, hook_name
+from tl_circuits.host.library import Model
 from tl_circuits.interventions.changes import Change
 from tl_circuits.interventions.forward_pass import ForwardPass, end_pass, pass_of
 from tl_circuits.interventions.replacements import EMBEDDING, Site
 
+Join = Callable[[ForwardPass, Tensor, str], None]  # It is given the pass, and the activation and name of a hook point.
+
+
+def hooks_for(model: Model, changes: Sequence[Change]) -> list[Hook]:
+    """Hooks that make these changes, alone or beside those of any others."""
+    hooks = []
+    for change in changes:
+        if change.readers is None:
+            hooks += [_node_hook(change, site) for site in change.sites]
+    to_edges = [change for change in changes if change.readers]
+    if to_edges:
+        hooks += _edge_hooks(model, to_edges)
+    layers_needing_positions = [site.layer for change in changes if change.depends_on_position for site in change.sites]
+    if layers_needing_positions:
+        hooks.append((hook_name("pattern", min(layers_needing_positions)), _refuse_cached_pass))
+    return hooks
+
+
+def freezing_hooks(model: Model, patterns: list[Pattern], check_input: Callable[[Tensor], None]) -> list[Hook]:
+    """Hooks that hold every head's attention. `check_input` is given the embedded tokens."""
+
+    def join(under_way: ForwardPass, embedded: Tensor, start: str) -> None:
+        check_input(embedded)
+        under_way.freeze(patterns)
+
+    return _joining_hooks(model, [EMBED], 0, join)
+
 
 def _refuse_cached_pass(pattern: Pattern, hook: Any) -> None:
-    if pattern.shape[-1] != pattern.shape[-2]:
+    n_destinations, n_sources = pattern.shape[-2:]
+    if n_destinations != n_sources:
         raise CircuitsError(
             "This ablation depends on positions, and a pass with a key-value cache holds only the newest. "
             "When generating, pass use_past_kv_cache=False."
         )
 
 
-def _node_hooks(change: Change) -> list[Hook]:
-    def replacer(site: Site) -> Hook:
-        def replace(activation: Tensor, hook: Any) -> Tensor:
+def _node_hook(change: Change, site: Site) -> Hook:
+    def replace(activation: Tensor, hook: Any) -> Tensor:
+        change.check_fits(*activation.shape[:2])
+        return change.applied(site, activation)
+
+    return site.hook, replace
+
+
+def _edge_hooks(model: Model, changes: list[Change]) -> list[Hook]:
+    sites = {site for change in changes for site in change.sites}
+    first_layer = min(site.layer for site in sites)
+
+    def join(under_way: ForwardPass, activation: Tensor, start: str) -> None:
+        for change in changes:
             change.check_fits(*activation.shape[:2])
-            return change.applied(site, activation)
+        under_way.join(changes)
+        if EMBEDDING in sites and start == EMBEDDING.hook:
+            under_way.take_embedding(activation)
 
-        return site.hook, replace
+    # If the embedding is a source, the pass is joined before the first stream, unless the pass begins with it.
+    starts = [EMBED, EMBEDDING.hook] if EMBEDDING in sites else [hook_name("resid_pre", first_layer)]
+    return _joining_hooks(model, starts, first_layer, join)
 
-    return [replacer(site) for site in change.sites]
+
+class _Member(threading.local):
+    """One set of joining hooks, in one thread."""
+
+    has_joined = False
 
 
-def _joining_hooks(
-    model: Any, starts: list[str], layer: int, join: Callable[[ForwardPass, Tensor, str], None]
-) -> list[Hook]:
-    """Hooks that join the pass at the first of `starts` to fire, and make sure in `layer` that they did."""
-    state, checkpoint = threading.local(), hook_name("q", layer)
+def _joining_hooks(model: Model, starts: list[str], layer: int, join: Join) -> list[Hook]:
+    """Hooks that join the pass at the first of `starts` to fire, and make sure in `layer` that they did.
 
-    def joiner(start: str) -> Hook:
+    They may not have: a pass can begin after `starts`, or be of a copy of the model. Then nothing would be cut, so
+    the pass is refused.
+    """
+    member, checkpoint = _Member(), hook_name("q", layer)
+
+    def note_joined(activation: Tensor) -> None:
+        member.has_joined = True
+
+    def joining_hook(start: str) -> Hook:
         def on_start(activation: Tensor, hook: Any) -> None:
-            under_way, state.confirmed = pass_of(model), False
-            if state in under_way.members:
+            member.has_joined = False
+            under_way = pass_of(model)
+            if member in under_way.members:
                 return
-            under_way.members.append(state)
-            under_way.once(checkpoint, lambda _: setattr(state, "confirmed", True), first=True, key=id(state))
+            under_way.members.append(member)
+            under_way.once(checkpoint, note_joined, first=True, key=id(member))  # It fires only in `model` itself.
             try:
                 join(under_way, activation, start)
             except BaseException:
@@ -58,46 +115,16 @@ def _joining_hooks(
 
         return start, on_start
 
-    def confirm(activation: Tensor, hook: Any) -> None:
-        if not getattr(state, "confirmed", False):
+    def refuse_unless_joined(activation: Tensor, hook: Any) -> None:
+        if not member.has_joined:
             end_pass(model)
             raise CircuitsError(
                 "This ablation is for whole passes of the model that it was made for, and this pass is not one. "
                 "If this model was copied inside the ablation, call its reset_hooks()."
             )
 
-    def forget(activation: Tensor, hook: Any) -> None:
-        state.confirmed = False
+    def reset_for_next_pass(activation: Tensor, hook: Any) -> None:
+        member.has_joined = False
 
-    return [*map(joiner, starts), (checkpoint, confirm), (hook_name("z", layer), forget)]
-
-
-def hooks_for(model: Any, changes: Sequence[Change]) -> list[Hook]:
-    """Hooks that make these changes, alone or beside those of any others."""
-    hooks = [hook for change in changes if change.readers is None for hook in _node_hooks(change)]
-    if edges := [change for change in changes if change.readers]:
-        sites = {site for change in edges for site in change.sites}
-        layer = min(site.layer for site in sites)
-
-        def join(under_way: ForwardPass, activation: Tensor, start: str) -> None:
-            for change in edges:
-                change.check_fits(*activation.shape[:2])
-            under_way.join(edges)
-            if EMBEDDING in sites and start == EMBEDDING.hook:
-                under_way.take_embedding(activation)
-
-        starts = [EMBED, EMBEDDING.hook] if EMBEDDING in sites else [hook_name("resid_pre", layer)]
-        hooks += _joining_hooks(model, starts, layer, join)
-    if layers := [site.layer for change in changes if change.depends_on_position for site in change.sites]:
-        hooks.append((hook_name("pattern", min(layers)), _refuse_cached_pass))
-    return hooks
-
-
-def freezing_hooks(model: Any, patterns: list[Pattern], check_input: Callable[[Tensor], None]) -> list[Hook]:
-    """Hooks that hold every head's attention. `check_input` is given the embedded tokens."""
-
-    def join(under_way: ForwardPass, embedded: Tensor, start: str) -> None:
-        check_input(embedded)
-        under_way.freeze(patterns)
-
-    return _joining_hooks(model, [EMBED], 0, join)
+    hooks = [joining_hook(start) for start in starts]
+    return [*hooks, (checkpoint, refuse_unless_joined), (hook_name("z", layer), reset_for_next_pass)]

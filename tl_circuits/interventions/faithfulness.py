@@ -18,7 +18,7 @@ from tl_circuits.core.batch import Batch
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import Edge
-from tl_circuits.interventions.ablation import ablate_except, all_but
+from tl_circuits.interventions.edges import all_but
 from tl_circuits.interventions.replacements import Replacement
 from tl_circuits.interventions.sweeper import Case, Sweeper
 
@@ -26,6 +26,8 @@ Values = Float[Tensor, " pair"]
 
 
 class Share(NamedTuple):
+    """A faithfulness, and its standard error."""
+
     value: float
     error: float
 
@@ -53,35 +55,33 @@ class Pairs:
         return Sweeper(self.measure, Replacement(), inputs=self.corrupt).by_row([])[0]
 
     @property
-    def gap(self) -> float:
+    def difference(self) -> float:
+        """The mean of clean minus corrupt, which is what a circuit should keep."""
         return float((self.clean_values - self.corrupt_values).mean())
 
-    def with_behaviour(self) -> "Pairs":
-        if not abs(self.gap) > 1e-5 * float(self.clean_values.abs().mean()):
+    def check_they_differ(self) -> None:
+        rounding = 1e-5 * float(self.clean_values.abs().mean())
+        if not abs(self.difference) > rounding:
             raise CircuitsError(
                 f"The {self.measure.unit} is the same on clean and corrupt, so there is no behaviour for a circuit to "
                 "keep. Corrupt the part of the prompts that the answer depends on."
             )
-        return self
 
     def share(self, kept: Values) -> Share:
         """A ratio of two means, with its error to first order."""
-        gained, gaps = kept - self.corrupt_values, self.clean_values - self.corrupt_values
-        share = float(gained.mean()) / self.gap
+        gained = kept - self.corrupt_values
+        share = float(gained.mean()) / self.difference
         if len(kept) < 2 or not self.measure.has_errors:
             return Share(share, math.nan)
-        return Share(share, float((gained - share * gaps).std()) / abs(self.gap) / math.sqrt(len(kept)))
+        residuals = gained - share * (self.clean_values - self.corrupt_values)
+        return Share(share, float(residuals.std()) / abs(self.difference) / math.sqrt(len(kept)))
+
+    def _case(self, edges: list[Edge]) -> Case:
+        return Case(all_but(self.measure.view.wiring, edges))
 
     def kept_values(self, circuits: list[list[Edge]]) -> Float[Tensor, "circuit pair"]:
-        cases = [Case(all_but(self.measure.view.wiring, edges)) for edges in circuits]
-        return self._sweeper.by_row(cases)[1:]
+        return self._sweeper.by_row([self._case(edges) for edges in circuits])[1:]
 
     def kept_values_in_the_model(self, edges: list[Edge]) -> Values:
-        """The same through `ablate_except` and the model's own forward pass, as a user would check it."""
-        measure, view = self.measure, self.measure.view
-        kept = torch.empty_like(self.clean_values)
-        for rows in measure.pieces(view.n_outputs + 8 * view.heads.n_layers * view.d_model):
-            with ablate_except(view.model, edges, reference=self.corrupt[rows]):
-                logits = view.run(measure.batch.tokens[rows])
-            kept[rows] = measure(logits[:, measure.first_scored(rows) :], view.take, rows)[:, 0].to(kept)
-        return kept
+        """The same through the hooks of `ablate_except` and the model's own forward pass, as a user would check it."""
+        return Sweeper(self.measure, self.corrupt, whole_passes=True).by_row([self._case(edges)])[1]

@@ -1,21 +1,19 @@
 """Activation patching and path patching: what is lost when a node writes what it wrote on another input."""
 
-from typing import Any
-
 from tl_circuits.activations.labels import longest_row
-from tl_circuits.activations.measures import Measure, Metric, chosen_measure
+from tl_circuits.activations.measures import Metric, chosen_measure
 from tl_circuits.activations.pairs import read_pairs
-from tl_circuits.core.batch import Batch
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import Node, NodesLike, Reader
 from tl_circuits.core.positions import Positions, mask_for_batch
 from tl_circuits.core.vocabulary import TokensLike
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
+from tl_circuits.host.library import Model
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
-from tl_circuits.interventions.ablation import require_edges
-from tl_circuits.interventions.changes import Change
+from tl_circuits.interventions.changes import Change, Kind
+from tl_circuits.interventions.edges import require_edges
 from tl_circuits.interventions.replacements import Replacement
 from tl_circuits.interventions.sweeper import Case, Sweeper
 from tl_circuits.results.effects import Patching, node_axis, position_axis
@@ -24,7 +22,8 @@ from tl_circuits.results.effects import Patching, node_axis, position_axis
 def _patched_nodes(view: View, names: NodesLike | None, readers: tuple[Reader, ...]) -> list[Node]:
     wiring = view.wiring
     if names is None:
-        nodes = [node for node in wiring.writers()[1:] if all(wiring.feeds(node, r.node) for r in readers)]
+        heads_and_mlps = wiring.writers()[1:]
+        nodes = [node for node in heads_and_mlps if all(wiring.feeds(node, reader.node) for reader in readers)]
     else:
         nodes = wiring.sources(names)
     if not nodes:
@@ -34,14 +33,9 @@ def _patched_nodes(view: View, names: NodesLike | None, readers: tuple[Reader, .
     return nodes
 
 
-def measure_on_corrupt(measure: Measure, corrupt: Batch) -> float:
-    """The same question, asked of the corrupt rows. A metric is still given the clean tokens, which name the answer."""
-    return Sweeper(measure, Replacement(), inputs=corrupt).sweep([], "Baseline").baseline
-
-
 @analysis
 def patch(
-    model: Any,
+    model: Model,
     clean: Input,
     corrupt: Input,
     *,
@@ -50,23 +44,46 @@ def patch(
     metric: Metric | None = None,
     nodes: NodesLike | None = None,
     into: NodesLike | None = None,
-    kind: str | None = None,
+    kind: Kind | None = None,
     positions: Positions | None = None,
     by_position: bool = False,
     freeze_scale: bool = False,
 ) -> Patching:
-    """For each head and MLP, what is lost when it writes what it wrote on `corrupt`: clean minus patched.
+    """Which heads and MLPs carry the difference between two prompts: what is lost when each is patched.
 
-    The rows of `clean` and `corrupt` pair up, with equal lengths in each pair. What is measured is the logit of
-    `target`, less that of `versus`, at each row's last real position; each is one token or one for each row. Or it
-    is `metric(logits, tokens)`, one number for each row, where `tokens` are always the clean ones. In those logits
-    a row's padding repeats its last real position, and a metric with a third argument is also given the mask.
+    To patch a node is to run `clean`, but make that node write what it wrote on `corrupt`. Its effect is clean minus
+    patched, so a node that helps the answer is positive. With `into`, only one reader sees the change, which is called
+    path patching.
 
-    `nodes` chooses what to patch, and may include `"embed"`. With `into` (and `kind`, for a head), only that reader
-    sees the change, which is path patching; `freeze_scale` then holds its norm's scale. `positions` limits where,
-    and counts within each row. `by_position` patches each position alone.
+    Args:
+        model: A TransformerLens model.
+        clean: Prompts on which the model shows the behaviour: text, a list of texts, or token ids.
+        corrupt: The same prompts with the cause of the behaviour changed. Rows pair up, with equal lengths in each
+            pair. One row may stand for all.
+        target: The token whose logit is measured, at each row's last real position: one, or one for each row.
+        versus: A token whose logit is subtracted, given in the same way.
+        metric: In place of `target`, a function of `(logits, tokens)` that gives one number for each row. `tokens` are
+            always the clean ones. In the logits, a row's padding repeats its last real position. A metric with a
+            third argument is also given the mask of real tokens.
+        nodes: What to patch, one at a time, which may include `"embed"`. By default every head and MLP, or those
+            before `into`.
+        into: The head, MLP or `"logits"` that alone sees the change, or several.
+        kind: If `into` is a head, which of its inputs: `"Q"`, `"K"` or `"V"`.
+        positions: Where to patch, as indices, a slice or a mask. They count within each row, so -1 is each row's last.
+        by_position: Whether to patch each position alone.
+        freeze_scale: With `into`, whether that reader's norm goes on dividing by the same scale.
 
-    The tensor is [node], or [node, position]. `.clean` and `.corrupt` are the two baselines.
+    Returns:
+        A `Patching`, whose `.tensor` is [node], or [node, position]. `.df` has `node`, `effect` and `standard_error`.
+        `.clean` and `.corrupt` are what is measured on the two inputs, unpatched.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> clean, corrupt = "from zip lib import zip", "from lib zip import zip"
+        >>> keys = tlc.patch(model, clean, corrupt, target=" lib", into="L1H0", kind="K")
+        >>> keys.top(1)["node"].tolist()  # The induction head's keys read the previous-token head.
+        ['L0H1']
     """
     view = read(model, "heads")
     view.heads.need_layers(1, "patch")
@@ -81,20 +98,29 @@ def patch(
     covered = mask_for_batch(positions, clean_rows)
     if not covered.any():
         raise CircuitsError("positions holds no real token, so there is nothing to patch.")
-    places: list[Any] = covered.any(0).nonzero()[:, 0].tolist() if by_position else [None]
 
     changes = [Change((node,), readers or None, freeze_scale=freeze_scale) for node in chosen]
-    cases = [Case([change], place) for change in changes for place in places]
-    swept = Sweeper(measure, corrupt_rows, covered, source_feels_hooks=True).sweep(cases, "Patching")
-    shape = (len(chosen), len(places)) if by_position else (len(chosen),)
-    axes = [node_axis(view.wiring, chosen)]
+    axes, shape = [node_axis(view.wiring, chosen)], [len(chosen)]
     if by_position:
+        places = covered.any(0).nonzero()[:, 0].tolist()
+        cases = [Case([change], place) for change in changes for place in places]
         axes.append(position_axis(places))
+        shape.append(len(places))
+    else:
+        cases = [Case([change]) for change in changes]
+    swept = Sweeper(measure, corrupt_rows, covered, source_feels_hooks=True).sweep(cases, "Patching")
+    lost = 0 - swept.changes  # Negating would print no effect as -0.0.
+    # A metric is still given the clean tokens here, since they name the answer.
+    on_corrupt = Sweeper(measure, Replacement(), inputs=corrupt_rows).sweep([], "Baseline").baseline
+
+    title = "Patching each node"
+    if readers:
+        title += f" into {', '.join(map(str, readers))}"
     return Patching(
-        title="Patching each node" + (f" into {', '.join(map(str, readers))}" if readers else ""),
-        tensor=view.take(0 - swept.changes).view(shape),
+        title=title,
+        tensor=view.take(lost).view(shape),
         clean=swept.baseline,
-        corrupt=measure_on_corrupt(measure, corrupt_rows),
+        corrupt=on_corrupt,
         conventions={"effect": "clean minus patched", "measure": measure.unit, "pairs": len(clean_rows)},
         notes=tuple(dict.fromkeys(clean_rows.notes + corrupt_rows.notes + measure.notes)),
         _axes=tuple(axes),

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-import torch
 from jaxtyping import Bool
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.core.graph import Mlp, Node
 from tl_circuits.core.heads import Head
 from tl_circuits.host.hooks import hook_name, suspended
+from tl_circuits.host.inputs import Input
 from tl_circuits.host.runs import Run
 from tl_circuits.host.view import View
 
@@ -31,11 +31,17 @@ class Site(NamedTuple):
     def of(cls, node: Node) -> "Site":
         if isinstance(node, Head):
             return cls("z", node.layer)
-        return cls("mlp_out", node.layer) if isinstance(node, Mlp) else cls("resid_pre", 0)
+        if isinstance(node, Mlp):
+            return cls("mlp_out", node.layer)
+        return cls("resid_pre", 0)  # The embedding.
 
     @property
     def hook(self) -> str:
         return hook_name(self.activation, self.layer)
+
+    @property
+    def holds_heads(self) -> bool:
+        return self.activation == "z"
 
 
 EMBEDDING = Site("resid_pre", 0)
@@ -45,15 +51,15 @@ def sites_of(nodes: Iterable[Node]) -> list[Site]:
     return list(dict.fromkeys(map(Site.of, nodes)))
 
 
-def check_mode(mode: Any, reference: Any) -> None:
+def check_mode(mode: Mode, reference: Input | None) -> None:
     check_choice("mode", mode, ("mean", "zero", "resample"))
     if mode == "resample" and reference is None:
         raise CircuitsError("mode='resample' needs reference=, an input of the same shape to take activations from.")
 
 
-def _total(real: Bool[Tensor, "batch seq"], activation: Tensor) -> Tensor:
-    counted = real.view(*real.shape, *[1] * (activation.ndim - 2))
-    return activation.where(counted, 0).sum((0, 1))
+def _sum_over_tokens(real: Bool[Tensor, "batch seq"], activation: Tensor) -> Tensor:
+    without_padding = activation.flatten(2).where(real[..., None], 0)
+    return without_padding.sum((0, 1)).view(activation.shape[2:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +78,7 @@ class Replacement:
         totals: list[Any] = [0] * len(sites)
         with suspended(run.view.model):
             for piece in run.pieces("Means"):
-                sums = piece.get([site.hook for site in sites], partial(_total, piece.batch.real))
+                sums = piece.get([site.hook for site in sites], partial(_sum_over_tokens, piece.batch.real))
                 totals = [total + part for total, part in zip(totals, sums, strict=True)]
         count = run.batch.real.sum()
         return cls({site: total / count for site, total in zip(sites, totals, strict=True)})
@@ -80,10 +86,13 @@ class Replacement:
     @classmethod
     def resampled(cls, run: Run, sites: list[Site]) -> "Replacement":
         """The caller decides whether the user's hooks are felt."""
-        return cls(dict(zip(sites, run.get(site.hook for site in sites), strict=True)), run.batch)
+        activations = run.get(site.hook for site in sites)
+        return cls(dict(zip(sites, activations, strict=True)), run.batch)
 
     @classmethod
-    def of(cls, view: View, sites: list[Site], mode: Mode, reference: Any, cache: Any, seed: int) -> "Replacement":
+    def of(
+        cls, view: View, sites: list[Site], mode: Mode, reference: Input | None, cache: Any, seed: int
+    ) -> "Replacement":
         """For the user's own passes, whose rows will be padded as the reference's were given."""
         check_mode(mode, reference)
         if mode == "zero" or not sites:
@@ -93,8 +102,9 @@ class Replacement:
             return cls.mean(run, sites)
         with suspended(view.model):
             values = cls.resampled(run, sites).values
-        given = Batch(run.batch.as_given(run.batch.tokens), run.batch.as_given(run.batch.real))
-        return cls({site: run.batch.as_given(value).clone() for site, value in values.items()}, given)
+        as_given = run.batch.as_given
+        rows = Batch(as_given(run.batch.tokens), as_given(run.batch.real))
+        return cls({site: as_given(value).clone() for site, value in values.items()}, rows)
 
     def check_fits(self, batch: int, length: int) -> None:
         reference = self.reference
@@ -104,11 +114,3 @@ class Replacement:
                 "Resampling needs the same length, and one row or as many. mode='mean' fits any input. "
                 "When generating, pass use_past_kv_cache=False."
             )
-
-
-def head_mask(heads: Iterable[int], n_heads: int, device: torch.device) -> Bool[Tensor, " head"]:
-    """Filled in place, since a list would have to be copied to the device."""
-    mask = torch.zeros(n_heads, dtype=torch.bool, device=device)
-    for head in heads:
-        mask[head].fill_(True)
-    return mask

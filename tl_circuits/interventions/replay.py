@@ -1,18 +1,21 @@
 """A sweep's passes on the model itself, for when our own blocks can't stand in for it.
 
 A pass starts at the first layer that it changes. `start_at_layer` is missing from some versions and wrong on others,
-so each block is called again with the arguments that the model gave it. If that does not give the model's own logits,
-or if the user has hooks on it, whole passes are used.
+so each block is called again with the arguments that the model gave it. If the user has hooks on the model, or its
+blocks can't be called so, whole passes are used.
 """
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Bool, Float
 from torch import Tensor
 
+from tl_circuits.activations.measures import Unembed
 from tl_circuits.core.batch import Batch
+from tl_circuits.core.norms import Stream
 from tl_circuits.host.hooks import attached, has_hooks, in_this_thread
 from tl_circuits.host.view import View
 from tl_circuits.interventions.changes import Change
@@ -26,57 +29,83 @@ def _stateless(argument: Any) -> Any:
     return None if "Cache" in type(argument).__name__ else argument
 
 
+class _Call(NamedTuple):
+    """How the model called one block."""
+
+    stream: Stream
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
 class Replay:
-    def __init__(self, view: View, batch: Batch) -> None:
+    """`is_faithful` says whether its unchanged pass gives the model's own logits. It stays on the device."""
+
+    def __init__(self, view: View, batch: Batch, *, may_skip_layers: bool = True) -> None:
         self.view, self.batch = view, batch
         model = view.model
-        self._calls: list[tuple[list[Any], dict[str, Any]]] = []
-        self._output = [part for part in (getattr(model, "ln_final", None), model.unembed) if part is not None]
-        self._skips_layers = not has_hooks(model) and self._reproduces(self._note_calls())
+        self._calls: list[_Call] = []
+        self._output_parts = [part for part in (getattr(model, "ln_final", None), model.unembed) if part is not None]
+        agrees = self._try_skipping() if may_skip_layers and not has_hooks(model) else None
+        self._skips_layers = agrees is not None
+        self.is_faithful = torch.ones((), dtype=torch.bool, device=view.device) if agrees is None else agrees
 
-    def _note_calls(self) -> Tensor:
+    def _try_skipping(self) -> Bool[Tensor, ""] | None:
+        """Whether calling the blocks again gives the model's logits, or None if they can't be called again at all."""
+        theirs = self._note_calls()
+        if len(self._calls) != self.view.heads.n_layers:
+            return None
+        try:
+            ours = self._logits(self._final_stream(0)[:, -1:])[:, 0]
+        except (TypeError, AttributeError, RuntimeError):
+            return None
+        if ours.shape != theirs.shape:
+            return None
+        tolerance = max(1e-5, 2 * torch.finfo(theirs.dtype).eps)
+        error = (ours - theirs).float().norm()
+        return (error <= tolerance * theirs.float().norm()).to(self.view.device)
+
+    def _note_calls(self) -> Float[Tensor, "batch vocab"]:
+        """Runs the model, and gives its last logits."""
+
         def note(block: Any, args: Any, kwargs: Any) -> None:
-            self._calls.append(([*map(_stateless, args)], {k: _stateless(v) for k, v in kwargs.items()}))
+            if args:
+                stream, *others = map(_stateless, args)
+                self._calls.append(_Call(stream, others, {name: _stateless(x) for name, x in kwargs.items()}))
 
         with ExitStack() as stack:
             for block in self.view.model.blocks:
-                stack.callback(block.register_forward_pre_hook(in_this_thread(note), with_kwargs=True).remove)
+                handle = block.register_forward_pre_hook(in_this_thread(note), with_kwargs=True)
+                stack.callback(handle.remove)
             return self.view.run(self.batch.tokens)[:, -1].clone()
 
-    def _reproduces(self, last: Tensor) -> bool:
-        if len(self._calls) != self.view.heads.n_layers or not all(args for args, _ in self._calls):
-            return False
-        try:
-            ours = self._through_output(self._final_stream(0)[:, -1:])[:, 0]
-        except (TypeError, AttributeError, RuntimeError):
-            return False
-        tolerance = max(1e-5, 2 * torch.finfo(last.dtype).eps)
-        return ours.shape == last.shape and bool((ours - last).float().norm() <= tolerance * last.float().norm())
-
-    def _final_stream(self, first: int) -> Tensor:
-        stream = self._calls[first][0][0].clone()
-        for layer in range(first, len(self._calls)):
-            args, kwargs = self._calls[layer]
-            output = self.view.model.blocks[layer](stream.to(args[0].device), *args[1:], **kwargs)
+    def _final_stream(self, first_layer: int) -> Stream:
+        stream = self._calls[first_layer].stream.clone()
+        for layer in range(first_layer, len(self._calls)):
+            block, call = self.view.model.blocks[layer], self._calls[layer]
+            output = block(stream.to(call.stream.device), *call.args, **call.kwargs)
             stream = output[0] if isinstance(output, tuple) else output
         return stream
 
-    def _through_output(self, stream: Tensor) -> Tensor:
-        for part in self._output:
-            stream = part(stream.to(next(part.parameters(), stream).device))
+    def _logits(self, stream: Stream) -> Tensor:
+        for part in self._output_parts:
+            device = next(part.parameters(), stream).device  # A model may be spread over several.
+            stream = part(stream.to(device))
         return stream
 
-    def run(self, changes: Sequence[Change], first_changed: int, first_scored: int) -> tuple[Tensor, Any]:
-        """The pass's end from `first_scored` on, and the function that makes logits of it."""
-        view, sites = self.view, [site for change in changes for site in change.sites]
-        reaches_ends = any(
+    def run(self, changes: Sequence[Change], first_changed: int, first_scored: int) -> tuple[Tensor, Unembed]:
+        """The pass's end from position `first_scored` on, and the function that makes logits of it."""
+        view = self.view
+        # An edge from the embedding or to the logits is cut by hooks outside the blocks.
+        has_outer_edges = any(
             change.readers and (EMBEDDING in change.sites or change.reaches_logits) for change in changes
         )
+        first_layer = min((site.layer for change in changes for site in change.sites), default=0)
         try:
             with attached(view.model, hooks_for(view.model, changes)):
-                if reaches_ends or not self._skips_layers:
-                    return view.run(self.batch.tokens)[:, first_scored:].to(view.device), view.take
-                final = self._final_stream(min((site.layer for site in sites), default=0))
+                if has_outer_edges or not self._skips_layers:
+                    logits = view.run(self.batch.tokens)
+                    return logits[:, first_scored:].to(view.device), view.take
+                final = self._final_stream(first_layer)
         finally:
             end_pass(view.model)
-        return final[:, first_scored:].to(view.device), lambda stream: view.take(self._through_output(stream))
+        return final[:, first_scored:].to(view.device), lambda stream: view.take(self._logits(stream))

@@ -1,11 +1,18 @@
-"""Edges into keys and values that several heads share, as they do with grouped queries."""
+"""Edges into keys and values that several heads share, as they do with grouped queries.
+
+The model holds one key for the whole group, so it can't be edited for one head. Each head's attention is worked out
+here instead, with and without the change, and the difference is added to the model's `z`.
+"""
+
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
 from tl_circuits.core.attention import Attention, PerHead
-from tl_circuits.host.checks import refuse_unless_close, vector_gap
+from tl_circuits.host.checks import vector_gap
+from tl_circuits.interventions.pass_checks import check_in_pass
 
 Visible = Bool[Tensor, "#batch 1 destination source"]
 
@@ -15,6 +22,15 @@ _CAUSE = (
 )
 
 
+class HeadActivations(NamedTuple):
+    """The model's own, with a copy of the shared keys and values for each head."""
+
+    queries: PerHead
+    keys: PerHead
+    values: PerHead
+    z: PerHead
+
+
 def visible_sources(mask: Tensor | None, queries: PerHead) -> Visible:
     """From the mask that the model gave its attention: ones for real tokens, or a term to add to the scores."""
     length = queries.shape[2]
@@ -22,32 +38,39 @@ def visible_sources(mask: Tensor | None, queries: PerHead) -> Visible:
         return torch.ones(1, 1, length, length, dtype=torch.bool, device=queries.device)
     mask = mask[..., -length:].to(queries.device)
     if mask.ndim == 2:
-        return (mask != 0)[:, None, None].expand(-1, -1, length, -1)
-    return (mask if mask.dtype == torch.bool else mask > -1).expand(-1, -1, length, -1)
+        visible = (mask != 0)[:, None, None]
+    elif mask.dtype == torch.bool:
+        visible = mask
+    else:
+        visible = mask > -1  # The term is 0, or hugely negative.
+    return visible.expand(-1, -1, length, -1)
 
 
 def corrected_z(
     layer: int,
     attention: Attention,
-    real: tuple[PerHead, PerHead, PerHead, PerHead],
-    changed: tuple[PerHead, PerHead],
+    real: HeadActivations,
+    new_keys: PerHead,
+    new_values: PerHead,
     visible: Visible,
     rounding: float,
 ) -> PerHead:
-    """The model's `z`, plus what the `changed` keys and values do to it. `real` has its own q, k, v and z."""
-    queries, keys, values, z = real
-    queries = attention.placed("Q", queries)
-    is_real = visible[:, 0].diagonal(dim1=1, dim2=2).expand(len(z), -1)  # Padding can't see even itself.
-    is_hidden = ~visible & is_real[:, None, :, None]
+    """The model's `z`, plus what the new keys and values do to it."""
+    queries, keys = attention.placed("Q", real.queries), attention.placed("K", real.keys)
+    is_real = visible[:, 0].diagonal(dim1=1, dim2=2).expand(len(real.z), -1)  # Padding can't see even itself.
+    is_real_destination = is_real[:, None, :, None]
+    is_hidden = ~visible & is_real_destination
 
     def gathered(keys: PerHead, values: PerHead) -> PerHead:
-        scores = attention.softmax_input(attention.scores(queries, attention.placed("K", keys)))
+        scores = attention.softmax_input(attention.scores(queries, keys))
         return scores.masked_fill(is_hidden, -torch.inf).softmax(-1) @ values
 
-    before = gathered(keys, values)
+    before = gathered(keys, real.values)
     # Large scores carry large rounding errors, which move attention between values.
-    largest_score = queries.norm(dim=-1).amax() * attention.placed("K", keys).norm(dim=-1).amax() / attention.divisor
-    slack = values.norm(dim=-1).amax() * (1 + largest_score * min(1.0, rounding / 1e-4))
-    gap = vector_gap(f"what layer {layer} gathers", before.transpose(1, 2), z.transpose(1, 2), rounding, is_real, slack)
-    refuse_unless_close([gap], "the edges can't be cut exactly", _CAUSE)
-    return z + (gathered(*changed) - before) * is_real[:, None, :, None]
+    largest_score = queries.norm(dim=-1).amax() * keys.norm(dim=-1).amax() / attention.divisor
+    slack = real.values.norm(dim=-1).amax() * (1 + largest_score * min(1.0, rounding / 1e-4))
+    ours, theirs = before.transpose(1, 2), real.z.transpose(1, 2)
+    check_in_pass(vector_gap(f"what layer {layer} gathers", ours, theirs, rounding, is_real, slack), _CAUSE)
+
+    after = gathered(attention.placed("K", new_keys), new_values)
+    return real.z + (after - before) * is_real_destination

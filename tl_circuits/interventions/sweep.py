@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from tl_circuits.activations.measures import Loss, Metric, UsersMetric
 from tl_circuits.activations.pairs import paired_with
@@ -11,22 +13,32 @@ from tl_circuits.activations.scored import Scored, scored_predictions
 from tl_circuits.core.batch import Batch
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.graph import NodesLike
+from tl_circuits.core.graph import NodesLike, Reader
 from tl_circuits.core.heads import Head, HeadsLike
 from tl_circuits.core.positions import Positions, mask_for_batch
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
+from tl_circuits.host.library import Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read
-from tl_circuits.interventions.ablation import require_edges
-from tl_circuits.interventions.changes import Change
+from tl_circuits.host.view import View
+from tl_circuits.interventions.changes import Change, Kind
+from tl_circuits.interventions.edges import require_edges
 from tl_circuits.interventions.replacements import Mode, Replacement, check_mode, sites_of
 from tl_circuits.interventions.sweeper import Case, Sweeper
 from tl_circuits.results.scores import Scores, head_axis
 
 
+def _ablated_heads(view: View, names: HeadsLike | None, readers: tuple[Reader, ...]) -> list[Head]:
+    heads = [head for head in view.heads.many(names) if all(view.wiring.feeds(head, reader.node) for reader in readers)]
+    if not heads:
+        raise CircuitsError("There is no head to ablate. Name heads in layers before any target's.")
+    return heads
+
+
 def _source(run: Run, heads: list[Head], mode: Mode, reference: Input | None) -> Replacement | Batch:
+    """What takes each head's place, or the rows to take that from."""
     if mode == "zero":
         return Replacement.zero(run.view, sites_of(heads))
     other = run if reference is None else Run.of(run.view, reference)
@@ -35,9 +47,17 @@ def _source(run: Run, heads: list[Head], mode: Mode, reference: Input | None) ->
     return paired_with(run.batch, other.batch, ("the input", "the reference"), may_be_longer=True)
 
 
+def _on_grid(view: View, heads: list[Head], values: Float[Tensor, " head"]) -> Float[Tensor, "layer head"]:
+    """NaN for the heads that were left out."""
+    grid = torch.full((view.heads.n_layers, view.heads.n_heads), torch.nan, dtype=values.dtype, device=CPU)
+    for (layer, head), value in zip(heads, values, strict=True):
+        grid[layer, head] = value
+    return view.take(grid)
+
+
 @analysis
 def ablation_sweep(
-    model: Any,
+    model: Model,
     input: Input | None = None,
     *,
     heads: HeadsLike | None = None,
@@ -45,23 +65,45 @@ def ablation_sweep(
     reference: Input | None = None,
     metric: Metric | None = None,
     target: NodesLike | None = None,
-    kind: str | None = None,
+    kind: Kind | None = None,
     positions: Positions | None = None,
     loss_positions: Positions | None = None,
     start_token: Token | None = None,
     cache: Any = None,
     seed: int = 0,
 ) -> Scores:
-    """The `change` in loss [layer, head] when each head is ablated, with its `standard_error`.
+    """Which heads the loss needs: how far it rises when each head alone is ablated.
 
-    By default the input is `repeated_tokens`, scored on the second copy. Any other is scored throughout, or where a
-    toy model was trained; `loss_positions` names the positions whose next-token prediction counts instead.
-    `metric(logits, tokens)` replaces the loss; one number for each sequence gives it standard errors.
-    With `target` (and `kind`, for a head), only each head's edge into `target` is cut. `positions` limits where
-    heads are ablated, and counts within each row. `mode` is as in `ablate`, and the mean is over the input
-    (whose activations `cache` may hold) unless there is a `reference`. `start_token` is as in `repeated_tokens`.
+    To ablate a head is to replace what it writes. The loss is in nats, which means with natural logarithms.
 
-    It prints the largest changes of either sign, as `top(by="size")` gives them.
+    Args:
+        model: A TransformerLens model.
+        input: Text, a list of texts, token ids, or a `Corpus`. By default it is `repeated_tokens`, scored on the
+            second copy, which finds induction heads.
+        heads: Those to ablate. By default all, or those before `target`.
+        mode: What takes a head's place, as in `ablate`: its `"mean"`, what it writes on `reference` (`"resample"`),
+            or `"zero"`.
+        reference: The input to resample from, or to average over. The mean is by default over `input`.
+        metric: In place of the loss, a function of `(logits, tokens)`. One number for each row gives standard errors.
+        target: A head, an MLP or `"logits"`. Then only each head's edge into it is cut.
+        kind: If `target` is a head, which of its inputs: `"Q"`, `"K"` or `"V"`.
+        positions: Where to ablate, as indices, a slice or a mask. They count within each row.
+        loss_positions: Those whose next-token prediction counts. With an `input`, by default all do, or those that a
+            toy model was trained on.
+        start_token: The token that opens the default input, if not the model's own.
+        cache: The `ActivationCache` of the input, to save the run that finds the means.
+        seed: Draws the default input.
+
+    Returns:
+        `Scores`, whose `.tensor` is [layer, head], with NaN for heads that were left out. `.df` has the `change` and
+        its `standard_error`. It prints the largest changes of either sign, as `top(by="size")` gives them.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> sweep = tlc.ablation_sweep(model, tlc.repeated_tokens(model, batch=2, length=20))
+        >>> sorted(sweep.top(3)["head"])  # The previous-token head, and the two induction heads.
+        ['L0H1', 'L1H0', 'L1H7']
     """
     view = read(model, "heads").starting_with(start_token)
     view.heads.need_layers(1, "ablation_sweep")
@@ -73,15 +115,17 @@ def ablation_sweep(
             "loss_positions is for the loss. A metric chooses its own positions: give only one of them."
         )
     readers = () if target is None else tuple(view.wiring.targets(target, kind))
-    chosen = [head for head in view.heads.many(heads) if all(view.wiring.feeds(head, r.node) for r in readers)]
-    if not chosen:
-        raise CircuitsError("There is no head to ablate. Name heads in layers before any target's.")
+    chosen = _ablated_heads(view, heads, readers)
     if readers:
         require_edges(view, readers)
+
     run = run_or_probe(view, input, cache, seed=seed, min_length=2 if metric is None else 1)
     is_second_copy = input is None and loss_positions is None
-    if metric is not None or is_second_copy:
-        scored = Scored(copies(run.batch.tokens)[1] if is_second_copy else run.batch.predicts, (), {})
+    if is_second_copy:
+        _, second_copy = copies(run.batch.tokens)
+        scored = Scored(second_copy, (), {})
+    elif metric is not None:
+        scored = Scored(run.batch.predicts, (), {})
     else:
         scored = scored_predictions(view, run.batch, loss_positions, "loss_positions")
     measure = Loss(view, run.batch, scored.mask) if metric is None else UsersMetric(view, run.batch, metric)
@@ -89,23 +133,20 @@ def ablation_sweep(
     cases = [Case([Change((head,), readers or None, freeze_scale=True)]) for head in chosen]
     swept = Sweeper(measure, _source(run, chosen, mode, reference), covered).sweep(cases, "Ablating heads")
 
-    grids = torch.full((2, view.heads.n_layers, view.heads.n_heads), torch.nan, dtype=torch.float64, device=CPU)
-    for index, (layer, head) in enumerate(chosen):
-        grids[0, layer, head], grids[1, layer, head] = swept.changes[index], swept.change_errors[index]
-    change, error = view.take(grids)
+    ablated = f"edge into {list(readers)}" if readers else "head"
     conventions: dict[str, Any] = {"mode": mode, "unablated": round(swept.baseline, 4)} | scored.conventions
     if input is None:
         conventions |= {"input": "repeated tokens, second copy" if is_second_copy else "repeated tokens", "seed": seed}
     if mode == "mean":
         conventions["mean over"] = "the input" if reference is None else "the reference"
     return Scores(
-        title=f"{mode.capitalize()} ablation of each " + (f"edge into {list(readers)}" if readers else "head"),
-        tensor=change,
+        title=f"{mode.capitalize()} ablation of each {ablated}",
+        tensor=_on_grid(view, chosen, swept.changes),
         conventions=conventions,
         notes=run.notes + scored.notes + measure.notes,
         _axes=(head_axis(view.heads),),
         _value="change",
         _signed=True,
         _unit="rise in loss (nats)" if metric is None else "change in the metric",
-        _extras={"standard_error": error},
+        _extras={"standard_error": _on_grid(view, chosen, swept.change_errors)},
     )

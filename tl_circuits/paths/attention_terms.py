@@ -1,9 +1,13 @@
 """A head's attention scores as a sum over pairs of paths.
 
-Its query and its key are each a sum over the paths that reach it, and a score is their dot product. QK norm only
-adds a gain, and one more frozen scale.
+The residual stream that a head reads is a sum of parts, so its query and its key are sums too:
+
+    score = (q_1 + q_2 + ...) . (k_1 + k_2 + ...) = sum over i and j of q_i . k_j
+
+Each part is called a side. QK norm, a norm on the query and on the key, only adds a gain and one more frozen scale.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -13,119 +17,173 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.activations.labels import token_labels
+from tl_circuits.core.attention import PerHead
 from tl_circuits.core.devices import check_fits
-from tl_circuits.core.graph import EMBED, Path
+from tl_circuits.core.graph import EMBED, Node, Path
 from tl_circuits.core.heads import Head, HeadLike
+from tl_circuits.core.norms import Stream
 from tl_circuits.core.positions import one_for_each_row
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
+from tl_circuits.host.library import Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
-from tl_circuits.paths.frozen import (
-    MAX_TERMS,
-    Frozen,
-    check_terms,
-    count_paths,
-    frozen_pieces,
-    highest_order,
-    path_order,
-)
+from tl_circuits.paths.frozen import Frozen, OneForEachRow, Pieces, on_frozen_run
+from tl_circuits.paths.orders import MAX_TERMS, check_terms, count_paths, highest_order, listing_key
 from tl_circuits.results.expansion import Expansion
 
-QueryAndKey = Float[Tensor, "batch seq 2*d_head"]
+QueryAndKey = Float[Tensor, "batch seq 2*d_head"]  # What one side adds to the query, and next to it to the key.
+EverySide = Float[Tensor, "side batch seq d_head"]
+Terms = Float[Tensor, "term batch destination source"]
 
 
 class _Side(NamedTuple):
-    """A part of the query or of the key."""
-
     label: str
     group: str  # What `.by("query")` and `.by("key")` put it under.
     order: int | None = 0  # None where it holds paths of many orders.
 
 
 class _Sides:
-    """Each side's part of one head's query and key, next to each other."""
+    """Divides one head's query and key into sides, in one frozen run."""
 
     def __init__(self, view: View, frozen: Frozen, head: Head) -> None:
-        self.view, self.frozen, (self.layer, self.index) = view, frozen, head
+        self.view, self.frozen = view, frozen
+        self.layer, self.head = head
         self.attention = frozen.layers[self.layer]
-        self.reader = torch.cat([self.attention.Q.W[self.index], self.attention.K.W[self.index]], 1)
+        self.W_Q_and_K = torch.cat([self.attention.Q.W[self.head], self.attention.K.W[self.head]], 1)
 
-    def _read(self, x: Tensor) -> QueryAndKey:
-        return x @ self.reader / self.frozen.scales[self.layer]
+    def _read(self, x: Stream) -> QueryAndKey:
+        return x @ self.W_Q_and_K / self.frozen.scales[self.layer]
 
-    def _read_heads(self, layer: int, z: Tensor) -> dict[Head, QueryAndKey]:
-        parts = z @ (self.frozen.layers[layer].W_O @ self.reader) / self.frozen.scales[self.layer][:, None]
+    def _read_each_head(self, layer: int, z: PerHead) -> dict[Head, QueryAndKey]:
+        """What an earlier layer's heads add, given what they gathered."""
+        virtual_weights = self.frozen.layers[layer].W_O @ self.W_Q_and_K
+        parts = z @ virtual_weights / self.frozen.scales[self.layer][:, None]
         return {Head(layer, head): part for head, part in enumerate(parts.unbind(1))}
 
-    def _embedding(self) -> dict[_Side, QueryAndKey]:
+    def _token_and_position(self) -> dict[_Side, QueryAndKey]:
         attention, length = self.attention, self.frozen.batch.length
         token = self._read(self.view.token_stream(self.frozen.batch.tokens))
         sides = {_Side("token", "token"): token}
         if attention.shortformer is not None:  # These positions join after the norm, so they meet unfolded weights.
-            parts = [
-                p.head_norm.linear(attention.shortformer[:length] @ p.of(self.index))
-                for p in (attention.Q, attention.K)
-            ]
-            sides[_Side("position", "position")] = torch.cat(parts, 1).expand_as(token)
+            positions = attention.shortformer[:length]
+            query = attention.Q.head_norm.linear(positions @ attention.Q.of(self.head))
+            key = attention.K.head_norm.linear(positions @ attention.K.of(self.head))
+            sides[_Side("position", "position")] = torch.cat([query, key], 1).expand_as(token)
         elif self.view.W_pos is not None:
             sides[_Side("position", "position")] = self._read(self.view.W_pos[:length])
         return sides
 
-    def _bias(self, in_stream: Tensor) -> dict[_Side, QueryAndKey]:
-        own = torch.cat([self.attention.Q.b[self.index], self.attention.K.b[self.index]])
-        return {_Side("bias", "bias"): self._read(in_stream) + own}
+    def _bias(self, earlier_biases: Stream) -> dict[_Side, QueryAndKey]:
+        own = torch.cat([self.attention.Q.b[self.head], self.attention.K.b[self.head]])
+        return {_Side("bias", "bias"): self._read(earlier_biases) + own}
 
     def of_paths(self, order: int) -> dict[_Side, QueryAndKey]:
-        frozen, layer = self.frozen, self.layer
-        paths = {Path(node): self._read(x) for node, x in frozen.sources_before(layer).items() if node != EMBED}
-        for earlier, writer, z in frozen.walk(layer, order):
-            paths |= {earlier.then(head): part for head, part in self._read_heads(writer, z).items()}
-        sides, biases = self._embedding(), frozen.of_biases(layer)
-        for path in sorted(paths, key=path_order):
-            sides[_Side(path.label, str(path.last) if self.view.has_mlps else path.label, path.order)] = paths[path]
-        if order < layer:
-            unlisted = self._read(frozen.streams[layer] - frozen.embedded - biases) - sum(paths.values())
-            sides[_Side("remainder", "remainder", None)] = unlisted
+        """A side for each path through at most `order` heads, and one for all the longer ones."""
+        frozen = self.frozen
+        paths = {Path(node): self._read(x) for node, x in frozen.sources_before(self.layer).items() if node != EMBED}
+        for path_so_far, layer, z in frozen.walk(self.layer, order):
+            for head, part in self._read_each_head(layer, z).items():
+                paths[path_so_far.then(head)] = part
+
+        sides = self._token_and_position()
+        for path in sorted(paths, key=listing_key):
+            group = str(path.last) if self.view.has_mlps else path.label
+            sides[_Side(path.label, group, path.order)] = paths[path]
+        biases = frozen.of_biases(self.layer)
+        if order < self.layer:
+            every_path = self._read(frozen.streams[self.layer] - frozen.embedded - biases)
+            sides[_Side("remainder", "remainder", None)] = every_path - sum(paths.values())
         return sides | self._bias(biases)
 
     def of_writers(self) -> dict[_Side, QueryAndKey]:
-        frozen, parts = self.frozen, {node: self._read(x) for node, x in self.frozen.sources_before(self.layer).items()}
+        """A side for all that each earlier head or MLP wrote."""
+        frozen = self.frozen
+        parts: dict[Node, QueryAndKey] = {node: self._read(x) for node, x in frozen.sources_before(self.layer).items()}
         for layer in range(self.layer):
-            parts.update(self._read_heads(layer, frozen.z(layer, frozen.streams[layer])).items())
-        earlier = self.view.wiring.writers()[1 : len(parts)]
-        sides = {_Side(str(node), str(node), None): parts[node] for node in earlier}
-        constants = sum(frozen.constants[: self.layer], start=torch.zeros_like(frozen.embedded))
-        return self._embedding() | sides | self._bias(constants)
+            z = frozen.z(layer, frozen.streams[layer])
+            parts.update(self._read_each_head(layer, z).items())
 
-    def placed(
-        self, kind: str, parts: Float[Tensor, "side batch seq d_head"]
-    ) -> Float[Tensor, "side batch seq d_head"]:
-        """The sides of the query or of the key, through QK norm and rotation. The last side is the bias."""
-        attention, norm = self.attention, self.attention.projection(kind).head_norm
+        sides = self._token_and_position()
+        for node in self.view.wiring.writers()[1 : len(parts)]:
+            sides[_Side(str(node), str(node), None)] = parts[node]
+        biases = sum(frozen.constants[: self.layer], start=torch.zeros_like(frozen.embedded))
+        return sides | self._bias(biases)
+
+    def normed_and_rotated(self, kind: str, parts: EverySide) -> EverySide:
+        """The sides of the query or of the key, through any QK norm and rotary positions. The last is the bias."""
+        attention = self.attention
+        norm = attention.projection(kind).head_norm
         if norm.rescales:
-            whole = attention.project(kind, attention.norm(self.frozen.streams[self.layer]))[:, self.index]
+            normed_stream = attention.norm(self.frozen.streams[self.layer])
+            whole = attention.project(kind, normed_stream)[:, self.head]
             parts = parts / norm.scale(whole)
-            parts[-1] += 0 if norm.bias is None else norm.bias
+            if norm.bias is not None:
+                parts[-1] += norm.bias
         return attention.rotate(parts)
+
+    def terms(self, parts: list[QueryAndKey], destinations: OneForEachRow | None) -> Terms:
+        """The dot product of each side of the query with each side of the key."""
+        attention, batch = self.attention, self.frozen.batch
+        queries, keys = torch.stack(parts).chunk(2, dim=-1)
+        queries = self.normed_and_rotated("Q", queries) / attention.divisor
+        keys = self.normed_and_rotated("K", keys)
+
+        cannot_see = attention.hidden(attention.distances(batch.length, batch.length))
+        impossible = cannot_see | ~batch.real[..., None]
+        if destinations is not None:
+            rows = torch.arange(len(batch), device=self.view.device)
+            queries = queries[:, rows, destinations, None]
+            impossible = impossible[rows, destinations, None]
+        terms = einsum(queries, keys, "q batch destination d, k batch source d -> q k batch destination source")
+        return terms.flatten(0, 1).masked_fill_(impossible, torch.nan)
 
 
 def _count_sides(view: View, layer: int, order: int | None) -> int:
-    """With no order, a side is a writer."""
-    fixed = 1 + (view.W_pos is not None)  # The bias, and the position.
+    """With no order, each side is a writer rather than a path."""
+    count = 1  # The bias.
+    if view.W_pos is not None:
+        count += 1  # The embedding is two sides: token and position.
     if order is None:
-        return fixed + view.wiring.n_writers_before(Head(layer, 0))
-    return fixed + count_paths(view.wiring, layer, order) + (order < layer)
+        return count + view.wiring.n_writers_before(Head(layer, 0))
+    if order < layer:
+        count += 1  # The remainder.
+    return count + count_paths(view.wiring, layer, order)
 
 
 def _chosen_order(view: View, layer: int, max_order: int | None) -> int | None:
+    """The order of the longest paths to list, or None to list writers instead."""
     order = highest_order(layer, max_order)
-    count = _count_sides(view, layer, order) ** 2
-    if max_order is None and (view.has_mlps or count > MAX_TERMS):
+    n_terms = _count_sides(view, layer, order) ** 2
+    if max_order is None and (view.has_mlps or n_terms > MAX_TERMS):
         return None
-    check_terms(count, "expand_attention")
+    check_terms(n_terms, "expand_attention")
     return order
+
+
+def _expand(
+    run: Run, head: Head, order: int | None, destinations: OneForEachRow | None, pieces: Pieces
+) -> tuple[list[_Side], Terms]:
+    view, length = run.view, run.batch.length
+    n_terms = _count_sides(view, head.layer, order) ** 2
+    shape = torch.Size([n_terms, len(run.batch), length if destinations is None else 1, length])
+    n_bytes = 3 * shape.numel() * view.dtype.itemsize
+    check_fits("The expansion", n_bytes, view.device, "Give destination=, set max_order lower, or shorten the input.")
+
+    terms = torch.empty(shape, dtype=view.dtype, device=view.device)
+    for rows, frozen in pieces:
+        sides = _Sides(view, frozen, head)
+        parts = sides.of_writers() if order is None else sides.of_paths(order)
+        terms[:, rows] = sides.terms(list(parts.values()), None if destinations is None else destinations[rows])
+        frozen.gaps.append(frozen.pattern_gap(head.layer, run.rounding, head.head))
+    return list(parts), terms
+
+
+def _order_of_pair(query: _Side, key: _Side) -> int | str:
+    if query.order is None or key.order is None:
+        return "remainder"
+    return query.order + key.order
 
 
 def _labels(sides: list[_Side], of_writers: bool) -> pd.DataFrame:
@@ -136,14 +194,15 @@ def _labels(sides: list[_Side], of_writers: bool) -> pd.DataFrame:
         "key": [key.group for _, key in pairs],
     }
     if not of_writers:
-        columns["order"] = ["remainder" if q.order is None or k.order is None else q.order + k.order for q, k in pairs]
+        columns["order"] = [_order_of_pair(query, key) for query, key in pairs]
     return pd.DataFrame(columns)
 
 
 def _notes(view: View, layer: int, of_writers: bool) -> list[str]:
-    notes, cap = [], view.adapter.score_cap(layer)
+    notes = []
     if of_writers:
         notes.append("Each side is all that one writer wrote. Set max_order to divide it into paths.")
+    cap = view.adapter.score_cap(layer)
     if cap is not None:
         notes.append(f"The terms sum to what enters the soft cap, which then gives {cap} * tanh(score / {cap}).")
     if view.positions == "alibi":
@@ -153,7 +212,7 @@ def _notes(view: View, layer: int, of_writers: bool) -> list[str]:
 
 @analysis
 def expand_attention(
-    model: Any,
+    model: Model,
     input: Input,
     head: HeadLike,
     *,
@@ -161,42 +220,51 @@ def expand_attention(
     max_order: int | None = None,
     cache: Any = None,
 ) -> Expansion:
-    """A head's scores as terms [term, batch, destination, source]; the softmax of their sum is its pattern.
+    """Why a head looks where it does: its attention scores as terms, the softmax of whose sum is its pattern.
 
-    A term is labelled `(query side, key side)`. A side is `token`, `position`, a path of earlier heads, or `bias`.
-    Paths through more than `max_order` heads go into one `remainder`, and over 10,000 pairs of paths are refused.
-    So on a model with MLPs or with many layers, a side is by default all that one head or MLP wrote.
+    A score is a query, at the destination, times a key, at the source. Each is a sum of parts called sides: `token`,
+    `position`, each path through earlier heads, and `bias`. A term is one side of each, labelled
+    `(query side, key side)`.
 
-    `destination` keeps one position of each row, so that that axis has length 1. Sources that the head can't see,
-    being later or outside its window, are NaN.
+    Args:
+        model: A TransformerLens model.
+        input: Text, a list of texts, or token ids.
+        head: The head to explain, such as `"L1H0"`.
+        destination: The one position to explain, or one for each row. -1 is each row's last. By default all are.
+        max_order: Paths through more heads than this go into one side, `remainder`. Over 10,000 terms are refused.
+            So by default, on a model with MLPs or with many layers, a side is all that one head or MLP wrote.
+        cache: The `ActivationCache` of this input, to save a run.
+
+    Returns:
+        An `Expansion`, whose `.tensor` is [term, batch, destination, source]. With `destination`, that axis has
+        length 1. Sources that the head can't see, being later or outside its window, are NaN. `.by("query")` and
+        `.by("key")` add the terms up by one side.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> scores = tlc.expand_attention(model, tlc.repeated_tokens(model, length=10), "L1H0", destination=-1)
+        >>> scores.top(1)["term"].tolist()  # This token, matched with what the previous-token head wrote.
+        ['(token, L0H1)']
     """
     view = read(model, "heads", "qk", "ov", "embed")
-    chosen, run = view.heads.one(head), Run.of(view, input, cache)
-    order, length = _chosen_order(view, chosen.layer, max_order), run.batch.length
-    places = None if destination is None else one_for_each_row("destination", destination, run.batch.lengths)
-    shape = _count_sides(view, chosen.layer, order) ** 2, len(run.batch), length if places is None else 1, length
-    n_bytes = 3 * torch.Size(shape).numel() * view.dtype.itemsize
-    check_fits("The expansion", n_bytes, view.device, "Give destination=, set max_order lower, or shorten the input.")
-
-    values = torch.empty(shape, dtype=view.dtype, device=view.device)
-    for rows, frozen in frozen_pieces(run, "Expanding attention", stop=chosen.layer + 1):
-        reading, attention = _Sides(view, frozen, chosen), frozen.layers[chosen.layer]
-        sides = reading.of_writers() if order is None else reading.of_paths(order)
-        queries, keys = map(reading.placed, "QK", torch.stack(list(sides.values())).chunk(2, -1))
-        impossible = attention.hidden(attention.distances(length, length)) | ~frozen.batch.real[..., None]
-        if places is not None:
-            at = torch.arange(len(frozen.batch), device=view.device), places[rows]
-            queries, impossible = queries[:, at[0], at[1], None], impossible[at][:, None]
-        terms = einsum(queries / attention.divisor, keys, "q b d e, k b s e -> q k b d s").flatten(0, 1)
-        values[:, rows] = terms.masked_fill_(impossible, torch.nan)
-        frozen.gaps.append(frozen.pattern_gap(chosen.layer, run.rounding, chosen.head))
+    chosen = view.heads.one(head)
+    run = Run.of(view, input, cache)
+    order = _chosen_order(view, chosen.layer, max_order)
     title = f"Terms (query side, key side) of {chosen}'s attention scores"
+    destinations = None
+    if destination is not None:
+        destinations = one_for_each_row("destination", destination, run.batch.lengths)
+        title += f", at position {destination}"
+
+    expand = partial(_expand, run, chosen, order, destinations)
+    sides, terms = on_frozen_run(run, "Expanding attention", expand, stop=chosen.layer + 1)
     return Expansion(
-        title=title if destination is None else f"{title}, at position {destination}",
-        tensor=values,
+        title=title,
+        tensor=terms,
         conventions={} if max_order is None else {"max_order": max_order},
-        notes=(*run.notes, *_notes(view, chosen.layer, order is None)),
-        _terms=_labels(list(sides), order is None),
-        _positions=places,
+        notes=(*run.notes, *_notes(view, chosen.layer, of_writers=order is None)),
+        _terms=_labels(sides, of_writers=order is None),
+        _positions=destinations,
         **token_labels(run),
     )

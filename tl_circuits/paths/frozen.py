@@ -1,105 +1,135 @@
-"""A run with its patterns and norm scales frozen, and its MLPs' outputs taken as given. What is left is linear."""
+"""A run with its attention patterns and norm scales frozen, and its MLPs' outputs taken as given.
 
-from collections.abc import Iterator
-from math import comb
+What is left is linear. A head then maps any part `x` of the residual stream to
+
+    pattern @ (x / scale) @ W_V @ W_O
+
+so each part can be followed through the model alone, and the parts still add up. A `source` is where a part begins:
+the embedding, or an MLP's output. `z` is what a head has gathered, before `W_O`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import torch
 from einops import einsum
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core.attention import Attention, Pattern, PerHead
 from tl_circuits.core.devices import check_fits
-from tl_circuits.core.errors import CircuitsError, check_count
-from tl_circuits.core.graph import EMBED, Mlp, Node, Path, Wiring
+from tl_circuits.core.graph import EMBED, Mlp, Node, Path
 from tl_circuits.core.heads import Head
 from tl_circuits.core.norms import Stream
 from tl_circuits.host.checks import Gap, first_fault, pattern_gap, refuse_unless_close, vector_gap
 from tl_circuits.host.hooks import hook_name
 from tl_circuits.host.runs import Run
 
-MAX_TERMS = 10_000
-
 _HELD_PATTERNS = 2**25  # With more numbers than this in a piece's patterns, each is made again when it is needed.
+
+_Answer = TypeVar("_Answer")
+OneForEachRow = Int[Tensor, " batch"]
+ZWhereRead = Float[Tensor, "batch head read d_head"]
 
 
 class Frozen:
-    """The patterns and MLP outputs are the model's own. The scales follow from them, as scale hooks are unreliable.
+    """The patterns and MLP outputs are the model's own. The scales are worked out, as scale hooks are unreliable.
 
-    `layers` may stop short of the last. With `positions`, one for each row, paths are read only there.
+    `layers` may stop short of the last. With `positions`, paths are read at one position of each row, and the axis
+    called `read` has length 1. Otherwise it is the whole sequence.
+
+    `gaps` say how far each layer of this rebuilt run is from the model's own.
     """
 
-    def __init__(self, run: Run, layers: list[Attention], positions: Tensor | None, *, holds_patterns: bool) -> None:
-        view, numbers = run.view, range(len(layers))
-        self.batch, self.layers, self.unembedding, self.positions = run.batch, layers, view.unembedding, positions
-        kinds = ["pattern"] * holds_patterns + ["mlp_out"] * view.has_mlps
-        checked = [name for layer in numbers if run.has(name := hook_name("resid_post", layer))]
-        self._seen = run.named([hook_name(kind, layer) for kind in kinds for layer in numbers] + checked)
+    def __init__(
+        self, run: Run, layers: list[Attention], positions: OneForEachRow | None, *, holds_patterns: bool
+    ) -> None:
+        view = run.view
+        self.batch, self.unembedding = run.batch, view.unembedding
+        self.layers, self.positions = layers, positions
+        self._recorded = run.named(_activations_needed(run, len(layers), holds_patterns))
 
-        self.embedded = stream = view.embed(run.batch.tokens)
-        self.sources: dict[Node, Stream] = {EMBED: stream}
-        self.streams: list[Stream] = []  # Each list has an entry for each layer.
-        self.scales: list[Tensor] = []
-        self.output_scales: list[Tensor] = []
-        self.constants: list[Stream] = []
+        self.embedded = view.embed(run.batch.tokens)
+        self.sources: dict[Node, Stream] = {EMBED: self.embedded}
+        # Each list has an entry for each layer.
+        self.streams: list[Stream] = []  # The residual stream before it.
+        self.scales: list[Tensor] = []  # What its norm divides each position by.
+        self.output_scales: list[Tensor] = []  # The same for a norm on its output; ones if there is none.
+        self.constants: list[Stream] = []  # What its biases write, whatever it attends to.
         self.gaps: list[Gap] = []
-        self._rows: list[Float[Tensor, "batch head source"]] = []
-        largest = stream.norm(dim=-1)
-        for layer in numbers:
-            stream = self._through(layer, stream, view.has_mlps)
-            if (name := hook_name("resid_post", layer)) in self._seen:
-                what, real = f"the stream after layer {layer}", self._seen[name]
-                self.gaps.append(vector_gap(what, stream, real, run.rounding, run.batch.real, summands=largest))
-            else:  # A cache of patterns alone.
-                self.gaps.append(self.pattern_gap(layer, run.rounding))
-            largest = largest.maximum(stream.norm(dim=-1))
-        self.final, self.final_scale = stream, view.final_norm.scale(stream)
+        self._attention_where_read: list[Float[Tensor, "batch head source"]] = []
 
-    def _through(self, layer: int, stream: Stream, has_mlp: bool) -> Stream:
+        stream = self.embedded
+        largest_so_far = stream.norm(dim=-1)
+        for layer in range(len(layers)):
+            stream = self._freeze_layer(layer, stream, view.has_mlps)
+            self.gaps.append(self._layer_gap(layer, stream, largest_so_far, run.rounding))
+            largest_so_far = largest_so_far.maximum(stream.norm(dim=-1))
+        self.final = stream
+        self.final_scale = view.final_norm.scale(stream)
+
+    def _freeze_layer(self, layer: int, stream: Stream, has_mlp: bool) -> Stream:
+        """Runs the layer, keeps what is to be held fixed, and gives the stream after it."""
         attention = self.layers[layer]
         self.streams.append(stream)
         self.scales.append(attention.norm.scale(stream))
+
         pattern = self.pattern(layer)
         if self.positions is not None:
-            self._rows.append(self.at_positions(pattern.transpose(1, 2))[:, 0])
-        summed = attention.summed(pattern @ attention.project("V", attention.norm(stream)))
+            by_destination = pattern.transpose(1, 2)
+            self._attention_where_read.append(self.at_positions(by_destination)[:, 0])
+
+        values = attention.project("V", attention.norm(stream))
+        summed = attention.summed(pattern @ values)
         self.output_scales.append(attention.output_norm.scale(summed))
         self.constants.append(attention.constant(self.output_scales[layer]))
         stream = stream + attention.output_norm(summed)
+
         if has_mlp:
-            self.sources[Mlp(layer)] = self._seen[hook_name("mlp_out", layer)]
+            self.sources[Mlp(layer)] = self._recorded[hook_name("mlp_out", layer)]
             stream = stream + self.sources[Mlp(layer)]
         return stream
 
+    def _layer_gap(self, layer: int, stream: Stream, largest_so_far: Tensor, rounding: float) -> Gap:
+        theirs = self._recorded.get(hook_name("resid_post", layer))
+        if theirs is None:  # The user's cache has only patterns.
+            return self.pattern_gap(layer, rounding)
+        what = f"the stream after layer {layer}"
+        return vector_gap(what, stream, theirs, rounding, self.batch.real, summands=largest_so_far)
+
     def pattern(self, layer: int) -> Pattern:
-        name = hook_name("pattern", layer)
-        return self._seen[name] if name in self._seen else self.layers[layer].pattern(self.streams[layer])
+        recorded = self._recorded.get(hook_name("pattern", layer))
+        return self.layers[layer].pattern(self.streams[layer]) if recorded is None else recorded
 
     def pattern_gap(self, layer: int, rounding: float, head: int | None = None) -> Gap:
-        """Whether the real pattern is also what the weights give."""
-        if hook_name("pattern", layer) not in self._seen:  # It is the weights' own, and the stream has vouched for it.
-            return self.gaps[layer]
-        stream = self._seen.get(hook_name("resid_post", layer - 1), self.streams[layer])
+        """How far the model's own pattern is from the one that the weights give."""
+        if hook_name("pattern", layer) not in self._recorded:
+            return self.gaps[layer]  # It was made from the weights, so the check of the stream covers it.
+        stream = self._recorded.get(hook_name("resid_post", layer - 1), self.streams[layer])
         return pattern_gap(layer, self.layers[layer], stream, self.pattern(layer), rounding, self.batch.real, head)
 
     def at_positions(self, x: Float[Tensor, "batch seq ..."]) -> Float[Tensor, "batch read ..."]:
         if self.positions is None:
             return x
-        return x[torch.arange(len(x), device=x.device), self.positions, None]
+        rows = torch.arange(len(x), device=x.device)
+        return x[rows, self.positions, None]
 
     def z(self, layer: int, x: Stream) -> PerHead:
-        """What this layer's heads gather of `x`, a part of the stream before it, over any output norm's scale."""
-        gathered = self.pattern(layer) @ self.layers[layer].V.linear(x / self.scales[layer])
-        return gathered / self.output_scales[layer][:, None]
+        """What this layer's heads gather of `x`, a part of the stream before it."""
+        values = self.layers[layer].V.linear(x / self.scales[layer])
+        return self.pattern(layer) @ values / self.output_scales[layer][:, None]
 
-    def z_read(self, layer: int, x: Stream) -> Float[Tensor, "batch head read d_head"]:
-        """`z` where paths are read. For one position it is far cheaper to gather first, and project afterwards."""
+    def z_where_read(self, layer: int, x: Stream) -> ZWhereRead:
+        """The same where paths are read. For one position it is far cheaper to gather first, and then apply `W_V`."""
         if self.positions is None:
             return self.z(layer, x)
-        gathered = self._rows[layer] @ (x / self.scales[layer]) / self.at_positions(self.output_scales[layer])
-        return einsum(gathered, self.layers[layer].V.W, "batch head d, head d e -> batch head e")[:, :, None]
+        gathered = self._attention_where_read[layer] @ (x / self.scales[layer])
+        gathered = gathered / self.at_positions(self.output_scales[layer])
+        z = einsum(gathered, self.layers[layer].V.W, "batch head d_model, head d_model d_head -> batch head d_head")
+        return z[:, :, None]
 
     def output(self, layer: int, x: Stream) -> Stream:
+        """What this layer's heads together write because of `x`."""
         return self.layers[layer].write(self.z(layer, x))
 
     def of_biases(self, stop: int) -> Stream:
@@ -112,80 +142,104 @@ class Frozen:
     def sources_before(self, stop: int) -> dict[Node, Stream]:
         return {node: x for node, x in self.sources.items() if not isinstance(node, Mlp) or node.layer < stop}
 
-    def walk(self, stop: int, max_order: int) -> Iterator[tuple[Path, int, Tensor]]:
-        """Every path through heads below layer `stop`, as (all but its last head, that head's layer, `z_read`).
+    def walk(self, stop: int, max_order: int) -> Iterator[tuple[Path, int, ZWhereRead]]:
+        """Every path through heads below layer `stop`, a whole layer of last heads at a time.
 
-        Depth first, so memory grows with the depth and not with the number of paths.
+        Each item is a path so far, a later layer, and what that layer's heads gather of the path. The walk is depth
+        first, so memory grows with the number of layers and not with the number of paths.
         """
+        if max_order > 0:
+            for source, x in self.sources_before(stop).items():
+                yield from self._walk_on(Path(source), x, stop, max_order)
 
-        def onwards(path: Path, x: Stream) -> Iterator[tuple[Path, int, Tensor]]:
-            first = path.last.layer + 1 if isinstance(path.last, Head | Mlp) else 0
-            for layer in range(first, stop):
-                z = self.z_read(layer, x)
-                yield path, layer, z
-                if path.order + 1 < max_order and layer + 1 < stop:
-                    z = z if self.positions is None else self.z(layer, x)
-                    for head, W_O in enumerate(self.layers[layer].W_O):
-                        yield from onwards(path.then(Head(layer, head)), z[:, head] @ W_O)
-
-        for source, x in self.sources_before(stop).items() if max_order else ():
-            yield from onwards(Path(source), x)
+    def _walk_on(self, path: Path, x: Stream, stop: int, max_order: int) -> Iterator[tuple[Path, int, ZWhereRead]]:
+        """`x` is what `path` has written."""
+        first = path.last.layer + 1 if isinstance(path.last, Head | Mlp) else 0
+        for layer in range(first, stop):
+            z = self.z_where_read(layer, x)
+            yield path, layer, z
+            if path.order + 1 == max_order or layer + 1 == stop:
+                continue
+            if self.positions is not None:  # A later head may read any position.
+                z = self.z(layer, x)
+            for head, W_O in enumerate(self.layers[layer].W_O):
+                yield from self._walk_on(path.then(Head(layer, head)), z[:, head] @ W_O, stop, max_order)
 
     def losses(self, stream: Stream) -> Float[Tensor, "batch seq-1"]:
-        targets = self.batch.targets.clamp(max=len(self.unembedding.raw_bias) - 1)  # One with no logit is never scored.
+        """The next-token losses if this were the final stream."""
+        last_output = len(self.unembedding.raw_bias) - 1
+        targets = self.batch.targets.clamp(max=last_output)  # A token with no logit is never scored.
         return self.unembedding.losses(stream / self.final_scale, targets)
 
 
-def _frozen(run: Run, layers: list[Attention], positions: Tensor | None) -> Frozen:
-    """A long input's patterns are too large to hold, so they are made again as needed, if that gives the same run."""
-    view = run.view
-    n_numbers = len(layers) * view.heads.n_heads * run.batch.tokens.numel() * run.batch.length
-    if n_numbers > _HELD_PATTERNS and run.cache is None and not view.is_half:
-        frozen = Frozen(run, layers, positions, holds_patterns=False)
-        if first_fault(frozen.gaps) is None:
-            return frozen
-        del frozen
-    check_fits("Holding this run's patterns", n_numbers * view.dtype.itemsize, view.device, "Shorten the input.")
-    return Frozen(run, layers, positions, holds_patterns=True)
+def _activations_needed(run: Run, n_layers: int, holds_patterns: bool) -> list[str]:
+    names = []
+    if holds_patterns:
+        names += [hook_name("pattern", layer) for layer in range(n_layers)]
+    if run.view.has_mlps:
+        names += [hook_name("mlp_out", layer) for layer in range(n_layers)]
+    streams = [hook_name("resid_post", layer) for layer in range(n_layers)]  # Only to check against.
+    return names + [name for name in streams if run.has(name)]
 
 
-def frozen_pieces(
-    run: Run, description: str, *, stop: int | None = None, positions: Tensor | None = None
-) -> Iterator[tuple[slice, Frozen]]:
-    """Each piece's rows and frozen run, up to layer `stop` or else to the logits.
+Pieces = Iterable[tuple[slice, Frozen]]
 
-    After the last, it refuses a run that the weights don't explain. A caller may add to each piece's `gaps`.
+
+class _FrozenPieces:
+    """Gives the rows and the frozen run of each piece of an input, and collects their gaps."""
+
+    def __init__(
+        self, run: Run, description: str, stop: int | None, positions: OneForEachRow | None, *, may_remake: bool
+    ) -> None:
+        self._run, self._description, self._positions = run, description, positions
+        self._reaches_logits = stop is None
+        self._may_remake = may_remake and run.cache is None and not run.view.is_half
+        self._n_layers = run.view.heads.n_layers if stop is None else stop
+        self.gaps: list[Gap] = []
+        self.has_remade_patterns = False
+
+    def __iter__(self) -> Iterator[tuple[slice, Frozen]]:
+        layers = [self._run.view.attention(layer) for layer in range(self._n_layers)]
+        for piece in self._run.pieces(self._description):
+            frozen = self._freeze(piece, layers)
+            yield piece.rows, frozen
+            self.gaps += frozen.gaps
+            if self._reaches_logits:
+                self.gaps += piece.output_gaps(frozen.final)
+
+    def _freeze(self, piece: Run, layers: list[Attention]) -> Frozen:
+        view = piece.view
+        positions = None if self._positions is None else self._positions[piece.rows]
+        n_numbers = len(layers) * view.heads.n_heads * len(piece.batch) * piece.batch.length**2
+        if self._may_remake and n_numbers > _HELD_PATTERNS:
+            self.has_remade_patterns = True
+            return Frozen(piece, layers, positions, holds_patterns=False)
+        check_fits("Holding this run's patterns", n_numbers * view.dtype.itemsize, view.device, "Shorten the input.")
+        return Frozen(piece, layers, positions, holds_patterns=True)
+
+
+def on_frozen_run(
+    run: Run,
+    description: str,
+    compute: Callable[[Pieces], _Answer],
+    *,
+    stop: int | None = None,
+    positions: OneForEachRow | None = None,
+) -> _Answer:
+    """What `compute` makes of the run, frozen a few rows at a time, up to layer `stop` or else to the logits.
+
+    A run that the weights don't explain is refused. `compute` may add checks of its own to each piece's `gaps`. All
+    are read together at the end, so that a GPU is not kept waiting after each piece.
     """
-    view, gaps = run.view, []
-    layers = [view.attention(layer) for layer in range(view.heads.n_layers if stop is None else stop)]
-    for piece in run.pieces(description):
-        frozen = _frozen(piece, layers, None if positions is None else positions[piece.rows])
-        yield piece.rows, frozen
-        gaps += frozen.gaps + (piece.output_gaps(frozen.final) if stop is None else [])
-    refuse_unless_close(gaps, "its paths would not add up")
-
-
-def path_order(path: Path) -> tuple[int, int, tuple[Head, ...]]:
-    """Sorts by order, then by source, then by heads."""
-    return path.order, path.source.layer if isinstance(path.source, Mlp) else -1, path.heads
-
-
-def count_paths(wiring: Wiring, stop: int, order: int) -> int:
-    """Of at most this order, below layer `stop`."""
-    layers_after_each_source = range(stop + 1) if wiring.has_mlps else [stop]
-    n_heads = wiring.heads.n_heads
-    return sum(comb(layers, n) * n_heads**n for layers in layers_after_each_source for n in range(order + 1))
-
-
-def highest_order(n_layers: int, max_order: int | None) -> int:
-    if max_order is not None:
-        check_count("max_order", max_order, minimum=0)
-    return n_layers if max_order is None else min(max_order, n_layers)
-
-
-def check_terms(count: int, analysis: str) -> None:
-    if count > MAX_TERMS:
-        raise CircuitsError(
-            f"{analysis} would list {count:,} terms, and its limit is {MAX_TERMS:,}. "
-            "Set max_order lower, or leave it out: deeper paths then go into one remainder, and the sum stays exact."
-        )
+    pieces = _FrozenPieces(run, description, stop, positions, may_remake=True)
+    answer = compute(pieces)
+    fault = first_fault(pieces.gaps)
+    if fault is not None and pieces.has_remade_patterns:
+        # The patterns that the weights give are not quite the model's own, so those must be held after all.
+        del answer
+        pieces = _FrozenPieces(run, description, stop, positions, may_remake=False)
+        answer = compute(pieces)
+        fault = first_fault(pieces.gaps)
+    if fault is not None:
+        refuse_unless_close([fault], "its paths would not add up")
+    return answer

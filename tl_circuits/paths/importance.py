@@ -1,4 +1,4 @@
-"""What each order of path is worth, without listing paths.
+"""What each order of path is worth, without listing paths. A path's order is the number of heads on it.
 
 Pass 0 lets no head write. In pass n each head writes what it gathered in pass n - 1, so pass n holds
 exactly the paths through n heads or fewer. Biases are in every pass, folded into each layer's constant.
@@ -6,11 +6,13 @@ exactly the paths through n heads or fewer. Biases are in every pass, folded int
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.activations.scored import Scored, scored_predictions
@@ -20,80 +22,140 @@ from tl_circuits.core.positions import Positions
 from tl_circuits.core.statistics import TokenMean
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
+from tl_circuits.host.library import Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read_linear
 from tl_circuits.host.view import View
-from tl_circuits.paths.frozen import Frozen, frozen_pieces
+from tl_circuits.paths.frozen import Frozen, Pieces, on_frozen_run
 from tl_circuits.results.findings import TermImportance
 from tl_circuits.results.tables import Table
 
+Split = Literal["layer", "head"]
 
-def _headless(frozen: Frozen) -> list[Stream]:
-    """The stream before each layer, and at the end, when no head writes."""
+
+def _streams_without_heads(frozen: Frozen) -> list[Stream]:
+    """The stream before each layer, and at the end, when only the embedding and the biases write."""
     return list(accumulate(frozen.constants, initial=frozen.embedded))
 
 
 def _passes(frozen: Frozen) -> Iterator[Stream]:
     """The final stream with paths up to order 0, 1, 2 and so on. Each pass adds only its own order."""
-    streams, n_layers = _headless(frozen), len(frozen.layers)
-    yield (total := streams[-1])
+    n_layers = len(frozen.layers)
+    shorter_paths = _streams_without_heads(frozen)
+    total = shorter_paths[-1]
+    yield total
     for order in range(1, n_layers + 1):
-        # A path of this order cannot end before layer `order - 1`.
-        streams = list(
-            accumulate(frozen.output(layer, x) for layer, x in zip(range(order - 1, n_layers), streams, strict=False))
-        )
-        yield (total := total + streams[-1])
+        layers = range(order - 1, n_layers)  # A path of this order cannot end any earlier.
+        # `shorter_paths` has what the paths of the order before have written by the time each of these layers runs.
+        written = (frozen.output(layer, x) for layer, x in zip(layers, shorter_paths, strict=False))
+        shorter_paths = list(accumulate(written))
+        total = total + shorter_paths[-1]
+        yield total
 
 
-def _first_order_parts(frozen: Frozen, split: str) -> Iterator[Stream]:
-    for layer, x in enumerate(_headless(frozen)[:-1]):
+def _first_order_parts(frozen: Frozen, split: Split) -> Iterator[Stream]:
+    """What each layer, or each head, writes when it reads no other head."""
+    for layer, x in enumerate(_streams_without_heads(frozen)[:-1]):
         attention, z = frozen.layers[layer], frozen.z(layer, x)
         if split == "layer":
             yield attention.write(z)
         else:
-            yield from (z[:, head] @ W_O for head, W_O in enumerate(attention.W_O))
+            for head, W_O in enumerate(attention.W_O):
+                yield z[:, head] @ W_O
+
+
+def _first_order_savings(
+    frozen: Frozen, split: Split, streams: list[Stream], losses: Float[Tensor, "order batch seq"]
+) -> Float[Tensor, "2 part batch seq"]:
+    """The loss that each part saves when it is added first, and when it is added last."""
+    alone, given_others = [], []
+    for part in _first_order_parts(frozen, split):
+        alone.append(losses[0] - frozen.losses(streams[0] + part))
+        given_others.append(frozen.losses(streams[1] - part) - losses[1])
+    return torch.stack([torch.stack(alone), torch.stack(given_others)])
+
+
+def _measure_orders(view: View, scored: Scored, split: Split | None, pieces: Pieces) -> tuple[TokenMean, TokenMean]:
+    """Each order's loss and reduction, and the savings of order 1's parts."""
+    orders, parts = TokenMean(), TokenMean()
+    loss_of_guessing = math.log(view.n_outputs)
+    for rows, frozen in pieces:
+        streams = list(_passes(frozen))
+        losses = torch.stack([frozen.losses(stream) for stream in streams])
+        losses_before = torch.cat([torch.full_like(losses[:1], loss_of_guessing), losses[:-1]])
+        orders.add(torch.stack([losses, losses_before - losses]), scored.mask[rows])
+        if split is not None:
+            parts.add(_first_order_savings(frozen, split, streams, losses), scored.mask[rows])
+    return orders, parts
+
+
+def _frame(labels: dict[str, Any], **columns: Tensor) -> pd.DataFrame:
+    return pd.DataFrame(labels | {name: values.numpy() for name, values in columns.items()})
+
+
+def _split_table(view: View, split: Split, parts: TokenMean, scored: Scored) -> Table:
+    labels = [str(head) for head in view.heads.all()] if split == "head" else range(view.heads.n_layers)
+    (alone, given), (alone_error, error) = parts.result()
+    return Table(
+        title=f"Order 1 by {split}",
+        tensor=view.take(torch.stack([alone, given], 1)),
+        conventions=scored.conventions,
+        _frame=_frame({split: labels}, alone=alone, alone_error=alone_error, given_others=given, standard_error=error),
+        _value="given_others",
+        _unit="nats saved, given the others",
+        _label="{" + split + "}",
+        _of=split,
+        _in_order=True,
+    )
 
 
 @analysis
 def term_importance(
-    model: Any, input: Input, *, split: str | None = None, positions: Positions | None = None, cache: Any = None
+    model: Model, input: Input, *, split: Split | None = None, positions: Positions | None = None, cache: Any = None
 ) -> TermImportance:
-    """The `loss` with paths up to each order, and each order's `reduction` of it, in nats.
+    """How much of the loss is saved by the direct path, by single heads, and by chains of two or more.
 
-    Order 0 is the direct path, measured against uniform guessing, and the last loss is the model's own.
-    `split="layer"` or `"head"` also divides order 1, in `.split`: what each part saves `alone`, added to
-    order 0, and `given_others`, added last. `positions` (indices, a slice or a mask) are those whose next-token
-    prediction counts: by default all, or those that a toy model was trained on.
+    A path's order is the number of heads on it. The orders are added one at a time, with the run's attention patterns
+    held fixed. Order 0, the direct path, is measured against uniform guessing, and the last loss is the model's own.
+    Losses are in nats, which means with natural logarithms.
+
+    Args:
+        model: An attention-only TransformerLens model.
+        input: Text, a list of texts, token ids, or a `Corpus`.
+        split: `"layer"` or `"head"` also divides order 1, in `.split`: what each part saves `alone`, when it is added
+            to order 0, and `given_others`, when it is added last.
+        positions: Those whose next-token prediction counts, as indices, a slice or a mask. By default all do, or
+            those that a toy model was trained on.
+        cache: The `ActivationCache` of this input, to save a run.
+
+    Returns:
+        A `TermImportance`, whose `.tensor` is [order]: how far each order lowers the loss. `.df` has that `reduction`,
+        its `standard_error`, and the `loss` with all paths up to that order.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> orders = tlc.term_importance(model, tlc.repeated_tokens(model), positions=slice(41, None))
+        >>> orders.tensor.argmax().item()  # Copying a repeat needs only paths through one head's values.
+        1
     """
     check_choice("split", split, (None, "layer", "head"))
     view = read_linear(model, "term_importance")
-    if split:
+    if split is not None:
         view.heads.need_layers(1, "Splitting order 1")
-    run, orders, parts = Run.of(view, input, cache, min_length=2), TokenMean(), TokenMean()
+    run = Run.of(view, input, cache, min_length=2)
     scored = scored_predictions(view, run.batch, positions)
-    for rows, frozen in frozen_pieces(run, "Term importance"):
-        streams = list(_passes(frozen))
-        losses = torch.stack([frozen.losses(stream) for stream in streams])
-        before = torch.cat([torch.full_like(losses[:1], math.log(view.unembedding.raw.shape[1])), losses[:-1]])
-        orders.add(torch.stack([losses, before - losses]), scored.mask[rows])
-        if split:
-            savings = [
-                torch.stack(
-                    [losses[0] - frozen.losses(streams[0] + part), frozen.losses(streams[1] - part) - losses[1]]
-                )
-                for part in _first_order_parts(frozen, split)
-            ]
-            parts.add(torch.stack(savings, 1), scored.mask[rows])
+    orders, parts = on_frozen_run(run, "Term importance", partial(_measure_orders, view, scored, split))
 
     (loss, reduction), (loss_error, error) = orders.result()
-    columns = {"loss": loss, "reduction": reduction, "standard_error": error, "loss_error": loss_error}
+    labels = {"order": range(len(loss))}
     return TermImportance(
         title="Term importance",
         tensor=view.take(reduction),
         conventions=scored.conventions,
         notes=run.notes + scored.notes,
-        split=_split_table(view, split, parts, scored) if split else None,
-        _frame=pd.DataFrame({"order": range(len(loss))} | {name: value.numpy() for name, value in columns.items()}),
+        split=None if split is None else _split_table(view, split, parts, scored),
+        _frame=_frame(labels, loss=loss, reduction=reduction, standard_error=error, loss_error=loss_error),
         _value="reduction",
         _unit="nats saved",
         _label="order {order}",
@@ -102,59 +164,72 @@ def term_importance(
     )
 
 
-def _split_table(view: View, split: str, parts: TokenMean, scored: Scored) -> Table:
-    labels = list(map(str, view.heads.all())) if split == "head" else range(view.heads.n_layers)
-    (alone, given), (alone_error, error) = parts.result()
-    columns = {"alone": alone, "alone_error": alone_error, "given_others": given, "standard_error": error}
-    return Table(
-        title=f"Order 1 by {split}",
-        tensor=view.take(torch.stack([alone, given], 1)),
-        conventions=scored.conventions,
-        _frame=pd.DataFrame({split: labels} | {name: value.numpy() for name, value in columns.items()}),
-        _value="given_others",
-        _unit="nats saved, given the others",
-        _label=f"{{{split}}}",
-        _of=split,
-        _in_order=True,
-    )
-
-
-def _without(frozen: Frozen, kind: str) -> Stream:
-    """The final stream when every query, key or value reads only the embedding and the biases."""
-    stream = frozen.embedded
-    for layer, (attention, headless) in enumerate(zip(frozen.layers, _headless(frozen), strict=False)):
-        q, k, v = (
-            attention.norm.affine((headless if side == kind else stream) / frozen.scales[layer]) for side in "QKV"
-        )
-        z = attention.pattern_of(q, k) @ attention.project("V", v)
+def _without_composition(frozen: Frozen, cut: str) -> Stream:
+    """The final stream when every query, key or value, as `cut` says, reads only the embedding and the biases."""
+    stream, without_heads = frozen.embedded, _streams_without_heads(frozen)
+    for layer, attention in enumerate(frozen.layers):
+        normed = {}
+        for kind in "QKV":
+            seen = without_heads[layer] if kind == cut else stream
+            normed[kind] = attention.norm.affine(seen / frozen.scales[layer])
+        z = attention.pattern_of(normed["Q"], normed["K"]) @ attention.project("V", normed["V"])
         stream = stream + attention.output_norm.affine(attention.summed(z) / frozen.output_scales[layer])
     return stream
 
 
-@analysis
-def composition_importance(model: Any, input: Input, *, positions: Positions | None = None, cache: Any = None) -> Table:
-    """The `loss`, and its `increase` in nats, when all Q-, all K- or all V-composition is cut.
+def _measure_cuts(run: Run, scored: Scored, pieces: Pieces) -> TokenMean:
+    """The loss with each kind of composition cut, and its increase."""
+    means = TokenMean()
+    for rows, frozen in pieces:
+        # The patterns are made afresh here, so an edit to the real ones would count as an effect of the cut.
+        frozen.gaps += [frozen.pattern_gap(layer, run.rounding) for layer in range(len(frozen.layers))]
+        losses = torch.stack([frozen.losses(_without_composition(frozen, kind)) for kind in "QKV"])
+        increases = losses - frozen.losses(frozen.final)
+        means.add(torch.stack([losses, increases]), scored.mask[rows])
+    return means
 
-    The norm scales stay those of the real run, and the patterns are computed afresh. `positions` is as in
-    `term_importance`.
+
+@analysis
+def composition_importance(
+    model: Model, input: Input, *, positions: Positions | None = None, cache: Any = None
+) -> Table:
+    """How much the loss needs heads to read one another, through their queries, their keys or their values.
+
+    K-composition is a head's keys reading what an earlier head wrote, and likewise for Q and V. Each kind is cut in
+    every head at once, so that this input sees only the embedding and the biases. The norm scales stay those of the
+    real run, and the attention patterns are computed afresh.
+
+    Args:
+        model: An attention-only TransformerLens model of two layers or more.
+        input: Text, a list of texts, token ids, or a `Corpus`.
+        positions: Those whose next-token prediction counts, as indices, a slice or a mask. By default all do, or
+            those that a toy model was trained on.
+        cache: The `ActivationCache` of this input, to save a run.
+
+    Returns:
+        A `Table`, whose `.tensor` is [3]: the rise in loss, in nats, for Q, K and V. `.df` has that `increase`, its
+        `standard_error`, and the `loss` itself.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> cuts = tlc.composition_importance(model, tlc.repeated_tokens(model, length=10))
+        >>> cuts.top(1)["kind"].tolist()  # Induction heads work by K-composition.
+        ['K']
     """
     view = read_linear(model, "composition_importance")
     view.heads.need_layers(2, "composition_importance")
-    run, means = Run.of(view, input, cache, min_length=2), TokenMean()
+    run = Run.of(view, input, cache, min_length=2)
     scored = scored_predictions(view, run.batch, positions)
-    for rows, frozen in frozen_pieces(run, "Composition importance"):
-        # The patterns are made afresh here, so an edit to the real ones would count as an effect of the cut.
-        frozen.gaps += [frozen.pattern_gap(layer, run.rounding) for layer in range(view.heads.n_layers)]
-        losses: Tensor = torch.stack([frozen.losses(_without(frozen, kind)) for kind in "QKV"])
-        means.add(torch.stack([losses, losses - frozen.losses(frozen.final)]), scored.mask[rows])
+    means = on_frozen_run(run, "Composition importance", partial(_measure_cuts, run, scored))
+
     (loss, increase), (_, error) = means.result()
-    columns = {"loss": loss, "increase": increase, "standard_error": error}
     return Table(
         title="Loss without each kind of composition",
         tensor=view.take(increase),
         conventions=scored.conventions,
         notes=run.notes + scored.notes,
-        _frame=pd.DataFrame({"kind": list("QKV")} | {name: value.numpy() for name, value in columns.items()}),
+        _frame=_frame({"kind": list("QKV")}, loss=loss, increase=increase, standard_error=error),
         _value="increase",
         _unit="rise in loss (nats)",
         _label="{kind}",

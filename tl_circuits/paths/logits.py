@@ -2,148 +2,138 @@
 
     logit = x . u  +  sum over heads (A_h x OV_h) . u  +  (A_b A_a x OV_a OV_b) . u  + ...  +  bias
 
-There is one such sum for each source `x`: the embedding, and each MLP's output. `u` is the unembedding of the token
-being explained, so no term ever spans the vocabulary.
+There is one such sum for each source `x`: the embedding, and each MLP's output. `A` is a head's attention pattern.
+`u` is the unembedding of the token being explained, so no term ever spans the vocabulary.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 from einops import einsum
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.activations.labels import token_labels
 from tl_circuits.core.attention import future
 from tl_circuits.core.devices import check_fits
-from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import EMBED, Node, NodesLike, Path
 from tl_circuits.core.heads import Head
-from tl_circuits.core.positions import one_for_each_row
+from tl_circuits.core.norms import Stream
 from tl_circuits.core.vocabulary import TokensLike
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.runs import Run
-from tl_circuits.host.support import EVERY_PART, read
+from tl_circuits.host.library import Model
 from tl_circuits.host.view import View
-from tl_circuits.paths.frozen import (
-    MAX_TERMS,
-    Frozen,
-    check_terms,
-    count_paths,
-    frozen_pieces,
-    highest_order,
-    path_order,
-)
+from tl_circuits.paths.chosen_logit import ChosenLogit, Direction, Term
+from tl_circuits.paths.frozen import Frozen, Pieces, ZWhereRead, on_frozen_run
+from tl_circuits.paths.orders import MAX_TERMS, check_terms, count_paths, highest_order, listing_key
 from tl_circuits.results.expansion import Expansion
 from tl_circuits.results.scores import TokenPairs, counting_axis
 
-Term = Float[Tensor, "batch read"]
-Direction = Float[Tensor, "batch read d_model"]
-
-
-@dataclass(frozen=True)
-class _Explained:
-    """The logit that is being explained at each position."""
-
-    run: Run
-    target: Int[Tensor, "batch seq"]
-    versus: Int[Tensor, "batch seq"] | None
-    real: Bool[Tensor, "batch read"]
-    positions: Int[Tensor, " batch"] | None
-    title: str
-
-    @classmethod
-    def of(cls, model: Any, input: Any, cache: Any, target: Any, versus: Any, position: Any) -> "_Explained":
-        run = Run.of(read(model, *EVERY_PART), input, cache, min_length=2 if target is None else 1)
-        title = "the next token's logit" if target is None else "the chosen logit"
-        if versus is not None:
-            title += " difference"
-        ids = run.batch.tokens.roll(-1, 1) if target is None else _ids(run, target)
-        foils = None if versus is None else _ids(run, versus)
-        for chosen in (*([] if target is None else [ids]), *([] if foils is None else [foils])):
-            if (highest := int(chosen.max())) >= run.view.n_outputs:
-                raise CircuitsError(f"Token {highest} has no logit: this model's run to {run.view.n_outputs - 1}.")
-        real = run.batch.predicts if target is None else run.batch.real
-        positions = None if position is None else one_for_each_row("position", position, real.sum(1))
-        if position is not None:
-            real, title = run.batch.real[:, :1], f"{title}, at position {position}"
-        has_logit = ids < run.view.n_outputs  # A next token may be one that the model only reads.
-        real = real & (has_logit[:, : real.shape[1]] if positions is None else has_logit.gather(1, positions[:, None]))
-        if not real.any():
-            raise CircuitsError(f"No next token here has a logit: those run to {run.view.n_outputs - 1}. Give target=.")
-        return cls(run, ids.clamp(max=run.view.n_outputs - 1), foils, real, positions, title)
-
-    def reader(self, rows: slice, frozen: Frozen) -> tuple[Direction, Term]:
-        """The direction that reads it from the final stream, and its bias."""
-        unembedding, target = frozen.unembedding, frozen.at_positions(self.target[rows])
-        direction, bias = unembedding.directions(target), unembedding.bias_of(target)
-        if self.versus is not None:
-            versus = frozen.at_positions(self.versus[rows])
-            direction, bias = direction - unembedding.directions(versus), bias - unembedding.bias_of(versus)
-        return direction / frozen.at_positions(frozen.final_scale), bias
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        cap = self.run.view.unembedding.soft_cap
-        capped = f"The terms sum to what enters the model's soft cap, which then gives {cap} * tanh(logit / {cap})."
-        return self.run.notes + (() if cap is None else (capped,))
-
-
-def _ids(run: Run, tokens: Any) -> Int[Tensor, "batch seq"]:
-    batch, vocabulary = run.batch, run.view.vocabulary
-    if isinstance(tokens, Tensor) and tokens.shape == batch.tokens.shape:
-        return batch.aligned(batch.tokens.new_tensor(vocabulary.ids(tokens.flatten())).view_as(batch.tokens))
-    ids = None if getattr(tokens, "ndim", 0) > 1 else vocabulary.ids(tokens)
-    if ids is None or len(ids) not in (1, len(batch)):
-        raise CircuitsError(
-            f"Give one token, one for each of the {len(batch)} sequences, or ids shaped {list(batch.tokens.shape)}."
-        )
-    return batch.tokens.new_tensor(ids)[:, None].expand_as(batch.tokens)
+BySource = Float[Tensor, "batch read source"]
 
 
 class _Terms:
-    """One piece's terms."""
+    """What each part of one frozen run adds to the logit."""
 
-    def __init__(self, frozen: Frozen, direction: Direction) -> None:
-        self.frozen, self.direction = frozen, direction
-        self._head_readers = [einsum(direction, layer.W_O, "b s d, h e d -> b h s e") for layer in frozen.layers]
+    def __init__(self, frozen: Frozen, direction: Direction, bias: Term) -> None:
+        self.frozen, self.direction, self.bias = frozen, direction, bias
+        self.n_layers = len(frozen.layers)
+        # Taking the direction back through W_O once saves widening every path's z to d_model.
+        through_W_O = "batch read d_model, head d_head d_model -> batch head read d_head"
+        self._directions_of_z = [einsum(direction, layer.W_O, through_W_O) for layer in frozen.layers]
 
-    def of(self, x: Tensor) -> Term:
+    def _of(self, x: Stream) -> Term:
         return (self.frozen.at_positions(x) * self.direction).sum(-1)
 
-    def _of_heads(self, layer: int, z: Tensor) -> dict[Head, Term]:
-        values = (z * self._head_readers[layer]).sum(-1)
-        return {Head(layer, head): value for head, value in enumerate(values.unbind(1))}
+    def _of_each_head(self, layer: int, z: ZWhereRead) -> dict[Head, Term]:
+        terms = (z * self._directions_of_z[layer]).sum(-1)
+        return {Head(layer, head): term for head, term in enumerate(terms.unbind(1))}
 
-    def paths(self, order: int) -> dict[Path, Term]:
-        terms = {Path(source): self.of(x) for source, x in self.frozen.sources.items()}
-        for earlier, layer, z in self.frozen.walk(len(self.frozen.layers), order):
-            terms |= {earlier.then(head): value for head, value in self._of_heads(layer, z).items()}
-        return {path: terms[path] for path in sorted(terms, key=path_order)}
+    def of_paths(self, order: int) -> dict[Path, Term]:
+        """Every path through at most `order` heads."""
+        terms = {Path(source): self._of(x) for source, x in self.frozen.sources.items()}
+        for path_so_far, layer, z in self.frozen.walk(self.n_layers, order):
+            for head, term in self._of_each_head(layer, z).items():
+                terms[path_so_far.then(head)] = term
+        return {path: terms[path] for path in sorted(terms, key=listing_key)}
 
-    def writers(self) -> dict[Node, Term]:
-        """All that each node writes, whichever paths it came by."""
-        terms: dict[Node, Term] = {source: self.of(x) for source, x in self.frozen.sources.items()}
+    def remainder_and_bias(self, listed: Term) -> dict[str, Term]:
+        """The rest of the logit, given the sum of the paths that are listed."""
+        of_biases = self._of(self.frozen.of_biases(self.n_layers))
+        return {"remainder": self._of(self.frozen.final) - of_biases - listed, "bias": of_biases + self.bias}
+
+    def of_writers(self, writers: list[Node]) -> list[Term]:
+        """All that each node writes, whichever paths it came by, and last what the biases write."""
+        terms: dict[Node, Term] = {source: self._of(x) for source, x in self.frozen.sources.items()}
         for layer, stream in enumerate(self.frozen.streams):
-            terms.update(self._of_heads(layer, self.frozen.z_read(layer, stream)).items())
-        return terms
+            z = self.frozen.z_where_read(layer, stream)
+            terms.update(self._of_each_head(layer, z).items())
+        biases = sum((self._of(constant) for constant in self.frozen.constants), start=self.bias)
+        return [*(terms[node] for node in writers), biases]
+
+
+class _Expanded(NamedTuple):
+    """One logit, divided in two ways."""
+
+    paths: list[Path]
+    by_path: Float[Tensor, "term batch read"]
+    by_writer: Float[Tensor, "writer batch read"]
 
 
 def _chosen_order(view: View, max_order: int | None) -> int:
     """By default the highest that keeps within the limit, with room for the remainder and the bias."""
     n_layers = view.heads.n_layers
     order = highest_order(n_layers, max_order)
-    while max_order is None and order and count_paths(view.wiring, n_layers, order) + 2 > MAX_TERMS:
-        order -= 1
+    if max_order is None:
+        while order > 0 and count_paths(view.wiring, n_layers, order) + 2 > MAX_TERMS:
+            order -= 1
     return order
+
+
+def _names_after_paths(view: View, order: int) -> list[str]:
+    return ["remainder", "bias"] if order < view.heads.n_layers else ["bias"]
+
+
+def _expand(logit: ChosenLogit, order: int, pieces: Pieces) -> _Expanded:
+    view = logit.run.view
+    writers, last_names = view.wiring.writers(), _names_after_paths(view, order)
+    n_terms = count_paths(view.wiring, view.heads.n_layers, order) + len(last_names)
+    check_terms(n_terms, "expand_logits")
+    n_bytes = 3 * (n_terms + len(writers)) * logit.exists.numel() * view.dtype.itemsize
+    check_fits("The expansion", n_bytes, view.device, "Give position=, set max_order lower, or shorten the input.")
+
+    n_rows, n_read = logit.exists.shape  # A row's last position has no next token, so it may not be read.
+    by_path = torch.empty(n_terms, n_rows, n_read, dtype=view.dtype, device=view.device)
+    by_writer = by_path.new_empty(len(writers) + 1, n_rows, n_read)
+    for rows, frozen in pieces:
+        terms = _Terms(frozen, *logit.direction_and_bias(rows, frozen))
+        paths = terms.of_paths(order)
+        listed = torch.stack(list(paths.values()))
+        rest = terms.remainder_and_bias(listed.sum(0))
+        by_path[: len(paths), rows] = listed[..., :n_read]
+        by_path[len(paths) :, rows] = torch.stack([rest[name] for name in last_names])[..., :n_read]
+        by_writer[:, rows] = torch.stack(terms.of_writers(writers))[..., :n_read]
+    for values in (by_path, by_writer):
+        values.masked_fill_(~logit.exists, torch.nan)
+    return _Expanded(list(paths), by_path, by_writer)
+
+
+def _labels(view: View, paths: list[Path], order: int) -> pd.DataFrame:
+    """Each term's name, and the groups that `.by("order")` and `.by("layer")` put it in."""
+    rows: list[tuple[str, int | str, int | str]] = []
+    for path in paths:
+        last_layer = "direct" if path.last is None or path.last == EMBED else view.wiring.layer(path.last)
+        rows.append((path.label, path.order, last_layer))
+    rows += [(name, name, name) for name in _names_after_paths(view, order)]
+    return pd.DataFrame(rows, columns=["term", "order", "layer"])
 
 
 @analysis
 def expand_logits(
-    model: Any,
+    model: Model,
     input: Input,
     *,
     target: TokensLike | Tensor | None = None,
@@ -152,69 +142,94 @@ def expand_logits(
     max_order: int | None = None,
     cache: Any = None,
 ) -> Expansion:
-    """The actual next token's logit as terms [term, batch, seq - 1] that sum to the model's own.
+    """Which paths wrote a token's logit: one term for each, summing to the model's own logit.
 
-    The terms are `direct`, each head, each virtual head (`L0H7 -> L1H2`), and `bias` for all that began as an
-    attention layer's or the unembedding's bias. Each MLP's output is a source too (`MLP0`, `MLP0 -> L9H9`).
-    `.by("head")` gives each head's and MLP's whole direct effect.
+    With this run's attention patterns and norm scales held fixed, the logit is a sum over paths. The terms are
+    `direct` (from the embedding straight to the logits), each head, each virtual head (one head reading what another
+    wrote, as in `L0H7 -> L1H2`), and `bias`, for all that began as an attention layer's or the unembedding's bias.
+    Each MLP's output begins paths too (`MLP0`, `MLP0 -> L9H9`).
 
-    `target` explains a chosen token instead, at all `seq` positions, and `versus` subtracts another token's logit;
-    each is one token, one for each sequence, or ids shaped like the input. `position` keeps one position of each row,
-    so that the last axis has length 1. Paths through more than `max_order` heads go into one `remainder`. By default
-    it is the highest that makes at most 10,000 terms.
+    Args:
+        model: A TransformerLens model.
+        input: Text, a list of texts, or token ids.
+        target: The token to explain: one token, one for each row, or ids shaped like the input. By default it is the
+            actual next token at each position.
+        versus: A token whose logit is subtracted, given in the same way.
+        position: The one position to explain, or one for each row. -1 is each row's last. By default all are.
+        max_order: Paths through more heads than this go into one term, `remainder`. By default it is the highest
+            that makes at most 10,000 terms.
+        cache: The `ActivationCache` of this input, to save a run.
+
+    Returns:
+        An `Expansion`, whose `.tensor` is [term, batch, position], with NaN at padding. The last axis has length
+        seq - 1 by default, seq with `target`, and 1 with `position`. `.labels` names the terms, and `.by("head")`
+        gives each head's and MLP's whole direct effect.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> paths = tlc.expand_logits(model, "from zip lib import zip", target=" lib", position=-1)
+        >>> paths.by("order").labels
+        ['order 0', 'order 1', 'order 2', 'bias']
+        >>> sorted(paths.by("head").top(2)["term"])  # The two induction heads.
+        ['L1H0', 'L1H7']
     """
-    explained = _Explained.of(model, input, cache, target, versus, position)
-    run, view = explained.run, explained.run.view
-    order, n_layers, writers = _chosen_order(view, max_order), view.heads.n_layers, view.wiring.writers()
-    extras = ["remainder", "bias"] if order < n_layers else ["bias"]
-    count = count_paths(view.wiring, n_layers, order) + len(extras)
-    check_terms(count, "expand_logits")
-    n_bytes = 3 * (count + len(writers)) * explained.real.numel() * view.dtype.itemsize
-    check_fits("The expansion", n_bytes, view.device, "Give position=, set max_order lower, or shorten the input.")
+    logit = ChosenLogit.of(model, input, cache, target, versus, position)
+    run, view = logit.run, logit.run.view
+    order = _chosen_order(view, max_order)
+    expanded = on_frozen_run(run, "Expanding logits", partial(_expand, logit, order), positions=logit.positions)
 
-    values = torch.empty(count + len(writers) + 1, *explained.real.shape, dtype=view.dtype, device=view.device)
-    for rows, frozen in frozen_pieces(run, "Expanding logits", positions=explained.positions):
-        direction, bias = explained.reader(rows, frozen)
-        terms = _Terms(frozen, direction)
-        paths, whole, of_biases = terms.paths(order), terms.writers(), terms.of(frozen.of_biases(n_layers))
-        listed = torch.stack(list(paths.values()))
-        rest = {"remainder": terms.of(frozen.final) - of_biases - listed.sum(0), "bias": of_biases + bias}
-        direct_bias = sum(map(terms.of, frozen.constants), start=bias)
-        others = [*(rest[name] for name in extras), *(whole[node] for node in writers), direct_bias]
-        values[:, rows] = torch.cat([listed, torch.stack(others)])[..., : values.shape[-1]]
-    values.masked_fill_(~explained.real, torch.nan)
-
-    labels = [(path.label, path.order, _last_layer(view, path)) for path in paths]
+    conventions = {}
+    if max_order is not None:
+        conventions["max_order"] = max_order
+    elif order < view.heads.n_layers:
+        conventions["max_order"] = order
+    heads_and_mlps = [str(node) for node in view.wiring.writers()[1:]]
     return Expansion(
-        title=f"Paths to {explained.title}",
-        tensor=values[:count],
-        conventions={} if max_order is None and order == n_layers else {"max_order": max_order or order},
-        notes=explained.notes,
-        _terms=pd.DataFrame(labels + [(name,) * 3 for name in extras], columns=["term", "order", "layer"]),
-        _by_head=(["direct", *map(str, writers[1:]), "bias"], values[count:]),
-        _positions=explained.positions,
+        title=f"Paths to {logit.title}",
+        tensor=expanded.by_path,
+        conventions=conventions,
+        notes=logit.notes,
+        _terms=_labels(view, expanded.paths, order),
+        _by_head=(["direct", *heads_and_mlps, "bias"], expanded.by_writer),
+        _positions=logit.positions,
         **token_labels(run),
     )
 
 
-def _last_layer(view: View, path: Path) -> int | str:
-    return "direct" if path.last is None or path.last == EMBED else view.wiring.layer(path.last)
-
-
-def _by_source(frozen: Frozen, path: Path, direction: Direction) -> Float[Tensor, "batch read source"]:
+def _path_by_source(frozen: Frozen, path: Path, direction: Direction) -> BySource:
+    """The paper's two halves of a path: the OV circuits say what is moved, and the patterns say from where."""
+    # With no source, as in "* -> L9H9", the path begins with all that its first head reads.
     x = frozen.streams[path.heads[0].layer] if path.source is None else frozen.sources[path.source]
     for layer, head in path.heads:
-        x = x @ frozen.layers[layer].V.W[head] @ frozen.layers[layer].W_O[head]
-    batch, length = frozen.batch.tokens.shape
-    reach = frozen.at_positions(torch.eye(length, dtype=x.dtype, device=x.device).expand(batch, -1, -1))
+        attention = frozen.layers[layer]
+        x = x @ attention.V.W[head] @ attention.W_O[head]
+    effect_if_attended = direction @ x.mT
+
+    n_rows, length = frozen.batch.tokens.shape
+    identity = torch.eye(length, dtype=x.dtype, device=x.device).expand(n_rows, -1, -1)
+    attended = frozen.at_positions(identity)
     for layer, head in reversed(path.heads):
-        reach = reach @ (frozen.pattern(layer)[:, head] / frozen.output_scales[layer]) / frozen.scales[layer].mT
-    return reach * (direction @ x.mT)
+        pattern = frozen.pattern(layer)[:, head] / frozen.output_scales[layer]
+        attended = attended @ pattern / frozen.scales[layer].mT
+    return attended * effect_if_attended
+
+
+def _sources(logit: ChosenLogit, path: Path, pieces: Pieces) -> BySource:
+    view, length = logit.run.view, logit.run.batch.length
+    is_later = future(length, view.device)
+    parts = []
+    for rows, frozen in pieces:
+        direction, _ = logit.direction_and_bias(rows, frozen)
+        impossible = frozen.at_positions(is_later.expand(len(frozen.batch), -1, -1))
+        parts.append(_path_by_source(frozen, path, direction).masked_fill(impossible, torch.nan))
+    values = torch.cat(parts)[:, : logit.exists.shape[1]]
+    return values.masked_fill(~logit.exists[..., None], torch.nan)
 
 
 @analysis
 def term_sources(
-    model: Any,
+    model: Model,
     input: Input,
     term: NodesLike,
     *,
@@ -223,28 +238,45 @@ def term_sources(
     position: int | list[int] | None = None,
     cache: Any = None,
 ) -> TokenPairs:
-    """One term of `expand_logits`, such as `"L0H7 -> L1H2"`, divided among the source tokens that it came from.
+    """Which tokens a path took its information from: one term of `expand_logits`, divided among them.
 
-    `"* -> L9H9"` is every path that ends at that head, by the token that the head took it from. The values are
-    [batch, destination, source], and their sum over sources is that term. The options are `expand_logits`'s.
+    The destination is the position whose logit is explained, and the source is the position where the path began.
+
+    Args:
+        model: A TransformerLens model.
+        input: Text, a list of texts, or token ids.
+        term: A label from `expand_logits`, such as `"L0H7 -> L1H2"`, or a list of heads. `"* -> L9H9"` is every path
+            that ends at that head, by the token that the head took it from.
+        target: The token to explain: one token, one for each row, or ids shaped like the input. By default it is the
+            actual next token at each position.
+        versus: A token whose logit is subtracted, given in the same way.
+        position: The one destination to explain, or one for each row. -1 is each row's last. By default all are.
+        cache: The `ActivationCache` of this input, to save a run.
+
+    Returns:
+        `TokenPairs`, whose `.tensor` is [batch, destination, source], with NaN for later sources and at padding. Its
+        sum over sources is the term. `.df` also has the tokens.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> sources = tlc.term_sources(model, "from zip lib import zip", "* -> L1H0", target=" lib", position=-1)
+        >>> sources.top(1)["source_token"].tolist()  # The head copies the answer from where it last stood.
+        [' lib']
     """
-    explained = _Explained.of(model, input, cache, target, versus, position)
-    run, view, length = explained.run, explained.run.view, explained.run.batch.length
-    path, n_destinations = view.wiring.term(term), explained.real.shape[1]
-    check_fits("The sources", 3 * explained.real.numel() * length * view.dtype.itemsize, view.device, "Give position=.")
-    pieces = []
-    for rows, frozen in frozen_pieces(run, "Tracing sources", positions=explained.positions):
-        impossible = frozen.at_positions(future(length, view.device).expand(len(frozen.batch), -1, -1))
-        pieces.append(_by_source(frozen, path, explained.reader(rows, frozen)[0]).masked_fill(impossible, torch.nan))
-    values = torch.cat(pieces)[:, :n_destinations]
-    sizes = {"batch": len(values), "destination": n_destinations, "source": length}
+    logit = ChosenLogit.of(model, input, cache, target, versus, position)
+    run, view = logit.run, logit.run.view
+    path = view.wiring.term(term)
+    n_bytes = 3 * logit.exists.numel() * run.batch.length * view.dtype.itemsize
+    check_fits("The sources", n_bytes, view.device, "Give position=.")
+    values = on_frozen_run(run, "Tracing sources", partial(_sources, logit, path), positions=logit.positions)
     return TokenPairs(
-        title=f"Sources of {path.label} in {explained.title}",
-        tensor=values.masked_fill(~explained.real[..., None], torch.nan),
-        notes=explained.notes,
-        _axes=tuple(counting_axis(name, size) for name, size in sizes.items()),
+        title=f"Sources of {path.label} in {logit.title}",
+        tensor=values,
+        notes=logit.notes,
+        _axes=tuple(map(counting_axis, ("batch", "destination", "source"), values.shape)),
         _value="value",
         _unit="logit",
-        _positions=explained.positions,
+        _positions=logit.positions,
         **token_labels(run),
     )
