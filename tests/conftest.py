@@ -3,8 +3,9 @@ import signal
 import threading
 
 import pytest
+import stand_in
 import torch
-from models import DEVICES, HOSTS
+from models import GPUS, HOSTS
 
 import tl_circuits as tlc
 
@@ -23,10 +24,31 @@ def host(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "cuda", "mps"])
+@pytest.hookimpl(trylast=True)  # After pytest has grouped the tests by their fixtures.
+def pytest_collection_modifyitems(items):
+    """Registering the stand-in device can't be undone, so its tests come last."""
+    items[:] = sorted(items, key=lambda item: item.get_closest_marker("stand_in") is not None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("stand_in"):
+        if not stand_in.IS_POSSIBLE:
+            pytest.skip("this PyTorch is too old for a device written in Python")
+        stand_in.register()
+
+
+SECOND_DEVICES = [pytest.param(stand_in.NAME, marks=pytest.mark.stand_in)]
+SECOND_DEVICES += [pytest.param(name, marks=pytest.mark.gpu) for name in GPUS]
+
+
+@pytest.fixture(params=SECOND_DEVICES)
+def second_device(request):
+    """The stand-in device, and each kind of GPU that this machine has."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", *SECOND_DEVICES])
 def device(request):
-    if request.param not in DEVICES:
-        pytest.skip(f"this machine has no {request.param} device")
     return request.param
 
 

@@ -10,7 +10,7 @@ import torch
 
 MAJOR = int(version("transformer-lens").split(".")[0])
 HOSTS = {2: ["hooked"], 3: ["hooked", "native"], 4: ["native"]}[MAJOR]
-DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+GPUS = [name for name in ("cuda", "mps") if getattr(torch, name).is_available()]
 
 SHAPE = {"d_model": 20, "n_heads": 4, "d_head": 6, "n_ctx": 17, "d_vocab": 37}
 NORMS = ["LN", "LNPre", "RMS", "RMSPre", None]

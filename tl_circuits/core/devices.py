@@ -12,6 +12,8 @@ from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 
 CPU = torch.device("cpu")
 
+CPU_TILE, GPU_TILE = 2**21, 2**25  # How many numbers are worked on at a time.
+
 
 def choose_device(device: str | torch.device | None) -> torch.device:
     """The named device, or a CUDA GPU if there is one. MPS is used only when named."""
@@ -44,7 +46,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 def tiles(count: int, width: int, device: torch.device) -> Iterator[slice]:
     """Slices of `count` rows, `width` numbers each: large enough to keep the device busy, and no larger."""
-    rows = max(1, (2**21 if device.type == "cpu" else 2**25) // max(width, 1))
+    rows = max(1, (CPU_TILE if device.type == "cpu" else GPU_TILE) // max(width, 1))
     return (slice(start, min(start + rows, count)) for start in range(0, count, rows))
 
 
