@@ -22,9 +22,10 @@ Case = Callable[[argparse.Namespace], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Measured:
-    seconds: float
+    seconds: float  # The best time.
     megabytes: float
     value: Any
+    times: tuple[float, ...]  # Every run's time, in order.
 
     def __str__(self) -> str:
         return f"{self.seconds:.3g} s, {self.megabytes:,.0f} MB"
@@ -61,19 +62,36 @@ def measure(function: Callable[[], Any], device: str) -> Measured:
         done.set()
         watcher.join()
     peak = torch.cuda.max_memory_allocated() if cuda else max(sizes)
-    return Measured(seconds, (peak - sizes[0]) / 1e6, value)
+    return Measured(seconds, (peak - sizes[0]) / 1e6, value, (seconds,))
 
 
 def race(*functions: Callable[[], Any], device: str, rounds: int = 3) -> list[Measured]:
     """Each one's best time and highest extra memory. They take turns, so that all meet the same noise."""
-    runs = zip(*([measure(function, device) for function in functions] for _ in range(rounds)), strict=True)
-    return [Measured(min(r.seconds for r in own), max(r.megabytes for r in own), own[-1].value) for own in runs]
+    runs: list[list[Measured]] = [[] for _ in functions]
+    for _ in range(rounds):
+        for function, own in zip(functions, runs, strict=True):
+            own.append(measure(function, device))
+    return [_best_of(own) for own in runs]
+
+
+def _best_of(runs: list[Measured]) -> Measured:
+    times = tuple(run.seconds for run in runs)
+    return Measured(min(times), max(run.megabytes for run in runs), runs[-1].value, times)
+
+
+def ratio(slower: Measured, faster: Measured, decimals: int = 1) -> str:
+    """One's time over the other's, as its range over the rounds of their race."""
+    if len(slower.times) != len(faster.times) or len(slower.times) == 1:
+        return f"{slower.seconds / faster.seconds:.{decimals}f}x (one run)"
+    ratios = [slow / fast for slow, fast in zip(slower.times, faster.times, strict=True)]
+    return f"{min(ratios):.{decimals}f}x to {max(ratios):.{decimals}f}x"
 
 
 def compared(ours: Measured, peer: Measured, bare: Measured | None = None) -> dict[str, Any]:
-    row = {"ours": ours, "peer": peer, "speed-up": f"{peer.seconds / ours.seconds:.1f}x"}
+    """A row of the table, from one `race`."""
+    row = {"ours": ours, "peer": peer, "speed-up": ratio(peer, ours)}
     if bare:
-        row["bare products"] = f"{bare.seconds:.3g} s (ours is {ours.seconds / bare.seconds:.2f}x)"
+        row["bare products"] = f"{bare.seconds:.3g} s (ours is {ratio(ours, bare, decimals=2)})"
     return row
 
 

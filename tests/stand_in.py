@@ -2,7 +2,7 @@
 
 Its tensors are ordinary tensors whose memory is the CPU's under another name, so it computes real answers, and views
 and in-place edits behave as usual. Like CUDA, it refuses an operation on tensors of two devices. It also counts what
-would make a GPU and the CPU wait for each other: each copy between them, and each operation that must read a value back.
+would make a GPU and the CPU wait for each other: each copy between them, and each value that is read back.
 
 It is PyTorch's `PrivateUse1` backend, with kernels written in Python. Once registered, it is the process's accelerator
 for good, even beside a real GPU. So `conftest.py` runs the tests that use it after all the others.
