@@ -1,18 +1,12 @@
 """The `tl-circuits` command. Heavy imports wait until a command runs, so that --help is quick."""
 
-import shlex
 import sys
 import warnings
-from pathlib import Path
-from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
 
-import tl_circuits as tlc
 from tl_circuits.cli import pages, reproducing, training
 from tl_circuits.cli.common import say
-from tl_circuits.core.atomic import check_writable, write_file
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.text import printable
 
