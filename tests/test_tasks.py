@@ -17,6 +17,7 @@ from toys import ANSWERS, START, accuracy, draw, losses, recall, sorter, sorting
 
 import tl_circuits as tlc
 from tl_circuits.host.parameters import architecture_of, weights_of
+from tl_circuits.training.examples import Examples
 from tl_circuits.training.network import Network
 
 ROWS = draw(sorting, 400, seed=0)
@@ -42,10 +43,10 @@ def test_only_the_counted_predictions_are_in_the_loss(n_layers, positions):
     model = random_model(n_layers, positions=positions, d_vocab=12, d_vocab_out=10)
     network, counted = Network(architecture_of(model, "test"), weights(model)), torch.zeros(8, 11, dtype=torch.bool)
     counted[:, ANSWERS] = True
-    close(network(ROWS[:8], counted), losses(model, ROWS[:8], ANSWERS).mean(), 1e-6)
+    close(network(Examples.of(ROWS[:8], counted)), losses(model, ROWS[:8], ANSWERS).mean(), 1e-6)
     counted[3, 2] = True
     each = torch.cat([losses(model, ROWS[:8], ANSWERS).flatten(), losses(model, ROWS[3:4], [2])[0]])
-    close(network(ROWS[:8], counted), each.mean(), 1e-6)
+    close(network(Examples.of(ROWS[:8], counted)), each.mean(), 1e-6)
 
 
 def test_every_way_to_give_rows_and_positions_trains_alike():

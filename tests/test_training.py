@@ -17,6 +17,7 @@ import tl_circuits as tlc
 from tl_circuits.core.corpus import Corpus, whole
 from tl_circuits.host.parameters import architecture_of, weights_of
 from tl_circuits.training.checkpoint import Checkpoint
+from tl_circuits.training.examples import Examples
 from tl_circuits.training.network import Network
 from tl_circuits.training.optimiser import Optimiser
 from tl_circuits.training.recipe import DEFAULT_STEPS, Recipe
@@ -44,7 +45,7 @@ def network_of(model, **options):
 def test_the_fused_pass_equals_the_hosts(norm, positions):
     model = random_model(norm=norm, positions=positions, n_key_value_heads=2, final_rms=norm == "LN")
     tokens, network = random_tokens(model), network_of(model)
-    loss, real = network(tokens), model(tokens, return_type="loss")
+    loss, real = network(Examples.of(tokens)), model(tokens, return_type="loss")
     close(loss, real, 1e-5)
     (3 * loss).backward()
     (3 * real).backward()
@@ -52,15 +53,15 @@ def test_the_fused_pass_equals_the_hosts(norm, positions):
     assert sum(p.grad.square().sum() for p in model.unembed.parameters() if p.ndim == 2).item() == pytest.approx(
         network.trained["unembed.W_U"].grad.square().sum().item(), rel=1e-4
     )
-    differ(network(tokens.flip(1)), real)
+    differ(network(Examples.of(tokens.flip(1))), real)
 
 
 def test_bfloat16_gradients_are_near_float32s():
     model = random_model(dtype=torch.float32)
     rounded, exact = networks = [network_of(model, bfloat16=flag) for flag in (True, False)]
-    close(*(network(random_tokens(model)) for network in networks), 0.02)
+    close(*(network(Examples.of(random_tokens(model))) for network in networks), 0.02)
     for network in networks:
-        network(random_tokens(model)).backward()
+        network(Examples.of(random_tokens(model))).backward()
     for name, weight in exact.trained.items():
         assert 0 < (rounded.trained[name].grad - weight.grad).norm() < 0.1 * weight.grad.norm(), name
 
@@ -230,3 +231,22 @@ def test_two_processes_match_one(tmp_path):
     for name in one:
         close(one[name], two[name], 1e-4)
     differ(two["embed.W_E"], tlc.attn_only(d_model=16, d_vocab=300, device="cpu").W_E, by=0.01)
+
+
+@pytest.mark.parametrize("single_pass", [True, False])
+def test_a_single_pass_sees_no_token_twice(single_pass):
+    ids = torch.arange(1, 1 + 40 * 16)
+    text, recipe = whole(Corpus(ids, None)), Recipe(10, 4, 0.1, False, 0, single_pass)
+    seen = [id for step in range(10) for id in recipe.rows(step, text, 16, 0, ids.numpy())[:, 1:].flatten()]
+    assert (sorted(seen) == ids.tolist()) == single_pass and seen != ids.tolist()
+
+
+def test_a_single_pass_refuses_to_go_round_again_and_is_part_of_a_run(tmp_path):
+    options = SHORT | {"steps": 20, "folder": tmp_path}
+    with pytest.raises(tlc.CircuitsError, match="lasts 20 steps, not 21"):
+        tlc.train(fresh(), TEXT, single_pass=True, **options | {"steps": 21})
+    with pytest.raises(tlc.CircuitsError, match="single_pass is for text"):
+        tlc.train(fresh(), TEXT.view(-1, 10), single_pass=True)
+    tlc.train(fresh(), TEXT, single_pass=True, **options)
+    with pytest.raises(tlc.CircuitsError, match="single_pass=True"):
+        tlc.train(fresh(), TEXT, resume=True, **options)

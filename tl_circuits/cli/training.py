@@ -17,6 +17,10 @@ def train(
     ] = None,
     output: Annotated[Path, Option("--output", "-o", help="The folder for the run and the model.")] = Path("model"),
     corpus: Annotated[list[Path] | None, Option(help="The same as a path argument.")] = None,
+    recipe: Annotated[
+        str | None,
+        Option(help="code: text alone, by default the installed dependencies' source. It changes the defaults below."),
+    ] = None,
     column: Column = None,
     split: Split = None,
     header: Header = None,
@@ -36,6 +40,7 @@ def train(
     batch_size: Annotated[int | None, Option(help="Rows a step, over all processes.", show_default="16")] = None,
     learning_rate: Annotated[float | None, Option(show_default="0.003")] = None,
     curriculum: Annotated[bool | None, Option(help="Mix in repeated random tokens.", show_default="on")] = None,
+    single_pass: Annotated[bool | None, Option(help="Never see the same text twice.", show_default="off")] = None,
     seed: Annotated[int | None, Option(show_default="0")] = None,
     measure_every: Annotated[int | None, Option(help="Steps between measurements.", show_default="100")] = None,
     checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints.", show_default="100")] = None,

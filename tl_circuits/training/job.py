@@ -9,7 +9,7 @@ from typing import Any
 
 from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.devices import choose_device
-from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.corpora.reading import read_corpus
 from tl_circuits.corpora.released import released_files
 from tl_circuits.host.build import attn_only, attn_only_config
@@ -17,6 +17,7 @@ from tl_circuits.host.own_files import JOB, STATE
 from tl_circuits.host.storage import check_version
 from tl_circuits.host.tokenizer import assemble, describe
 from tl_circuits.results.findings import History
+from tl_circuits.training import code_recipe
 from tl_circuits.training.folder import RunFolder
 from tl_circuits.training.processes import joined, own_device
 from tl_circuits.training.trainer import train
@@ -27,7 +28,7 @@ Options = dict[str, Any]
 
 _READING = ("tokenizer", "column", "vocab_size", "split", "header")
 _MODEL = ("n_layers", "preset", "seed", "n_ctx", "d_model", "n_heads", "d_head")
-_RECIPE = ("steps", "batch_size", "learning_rate", "curriculum", "seed")
+_RECIPE = ("steps", "batch_size", "learning_rate", "curriculum", "single_pass", "seed")
 _OUTPUTS = ("measure_every", "checkpoint_every", "snapshots", "bfloat16")
 
 
@@ -44,6 +45,8 @@ def _read(options: Options, version: int = FORMAT_VERSION) -> Corpus:
     if "corpus" in options:
         paths = list(map(Path, options["corpus"]))
         source = released_files(paths) if version == 1 else paths
+    elif "recipe" in options:
+        source = code_recipe.source_files()
     return read_corpus(source, **_pick(options, *_READING))
 
 
@@ -58,6 +61,8 @@ def _stored(path: Path, given: Options) -> Options:
         raise
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise CircuitsError(f"{path} is damaged ({error}). Restore it, or delete it and use --overwrite.") from error
+    if "recipe" in given and "recipe" not in options:
+        raise CircuitsError("This run was started with no --recipe. Leave that out.")
     # The corpus may have moved: the checkpoint checks its contents.
     for name in given.keys() & options.keys() - {"corpus", *_OUTPUTS}:
         if given[name] != options[name]:
@@ -65,6 +70,17 @@ def _stored(path: Path, given: Options) -> Options:
                 f"This run was started with {name}={options[name]!r}, not {given[name]!r}. Leave that out."
             )
     return dict(job, options=options | given)
+
+
+def _with_recipe(given: Options) -> Options:
+    """A job keeps the recipe's settings themselves, so that it resumes even if a later release changes them."""
+    if "recipe" not in given:
+        return given
+    check_choice("recipe", given["recipe"], ("code",))
+    settings = dict(code_recipe.OPTIONS)
+    if "preset" in given:  # The user has chosen another shape.
+        settings = {name: value for name, value in settings.items() if name not in _MODEL}
+    return settings | given
 
 
 def _tokenizer(job: Options) -> Any:
@@ -89,15 +105,23 @@ def _check_new(folder: RunFolder, given: Options, resume: bool, overwrite: bool)
 
 
 def run_job(
-    path: Path, given: Options, device: str | None, resume: bool, overwrite: bool, on_read: Callable[[Corpus], None]
+    path: Path,
+    given: Options,
+    device: str | None,
+    resume: bool,
+    overwrite: bool,
+    on_read: Callable[[Corpus], None],
+    corpus: Corpus | None = None,
 ) -> History | None:
-    """`given` holds only the options that the user set. Under torchrun, only the first process returns a history."""
+    """`given` holds only the options that the user set, and `corpus` their text if it has been read already.
+
+    Under torchrun, only the first process returns a history.
+    """
     if resume and overwrite:
         raise CircuitsError("--resume continues a run and --overwrite discards it. Choose one.")
     if "corpus" in given:
         given["corpus"] = [os.path.abspath(name.expanduser()) for name in given["corpus"]]  # noqa: PTH100
     place, folder = own_device(choose_device(device)), RunFolder(path)
-    corpus: Corpus | None = None
 
     def plan(stack: ExitStack) -> Options:
         """Nothing in the folder changes here: `train` writes the job once it knows that the run can start."""
@@ -105,10 +129,12 @@ def run_job(
         stack.enter_context(folder.held())
         if resume and (folder.checkpoint / JOB).exists():
             return _stored(folder.checkpoint / JOB, given)
-        _check_new(folder, given, resume, overwrite)
-        corpus = _read(given)
+        options = _with_recipe(given)
+        _check_new(folder, options, resume, overwrite)
+        if corpus is None:
+            corpus = _read(options)
         tokenizer = None if corpus.tokenizer is None else describe(corpus.tokenizer)
-        job = {"format_version": FORMAT_VERSION, "options": given, "tokenizer": tokenizer}
+        job = {"format_version": FORMAT_VERSION, "options": options, "tokenizer": tokenizer}
         folder.new_job = json.dumps(job).encode()
         return job
 

@@ -1,7 +1,7 @@
 """The training loop, with its measurements and checkpoints."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ from torch.nn import Module
 
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.progress import progress
+from tl_circuits.host.library import Model
 from tl_circuits.host.parameters import architecture_of, set_weights, weights_of
 from tl_circuits.host.provenance import Provenance, provenance, set_provenance
 from tl_circuits.host.storage import save
 from tl_circuits.host.view import View
 from tl_circuits.training.checkpoint import Checkpoint
+from tl_circuits.training.examples import Examples, sent_together
 from tl_circuits.training.folder import snapshot_folder
 from tl_circuits.training.limits import check_measuring, naming_lack_of_memory
 from tl_circuits.training.measures import best_heads
@@ -29,7 +31,9 @@ from tl_circuits.training.setup import frozen_weights, identity_of_frozen, refus
 from tl_circuits.training.task import Task
 from tl_circuits.training.text import Text
 
-Callback = Callable[[Any, dict[str, float]], object]
+Callback = Callable[[Model, dict[str, float]], object]
+
+_MOST_TOKENS_AHEAD = 2**22
 
 
 @dataclass
@@ -60,28 +64,35 @@ class TrainingRun:
                 "Call requires_grad_(True) on the weights that should learn."
             )
         self.optimiser = Optimiser(self.network)
-        self.identity = asdict(architecture) | asdict(recipe) | data.identity | {"start_token": self.start_token}
+        self.identity = asdict(architecture) | recipe.settings | data.identity | {"start_token": self.start_token}
         self.identity |= identity_of_frozen(weights, frozen)
         self.step, self.losses = 0, list[float]()
 
-    def _loss(self, module: Module, processes: Processes) -> Tensor:
-        """This step's loss on this process's rows, with its gradients left in the network."""
-        rows, counted = self.data.batch(self.step, self.earlier.get("steps_done", 0))
+    def _own_examples(self, step: int, processes: Processes) -> tuple[Examples, float]:
+        """This process's part of a step, and how much its loss weighs when the processes are averaged."""
+        rows, counted = self.data.batch(step, self.earlier.get("steps_done", 0))
         own = slice(processes.rank, None, processes.count)
-        self.network.zero_grad()
         if counted is None:
-            loss: Tensor = module(rows[own].to(self.device))
-        else:
-            # Processes are averaged, so one that has more of the counted predictions must weigh more.
-            weight = processes.count * int(counted[own].sum()) / int(counted.sum())
-            loss = weight * module(rows[own].to(self.device), counted[own].to(self.device))
+            return Examples.of(rows[own]), 1.0
+        share = int(counted[own].sum()) / int(counted.sum())
+        return Examples.of(rows[own], counted[own]), share * processes.count
+
+    def _coming(self, n_steps: int, processes: Processes) -> Iterator[tuple[Examples, float]]:
+        steps = range(self.step, self.step + n_steps)
+        examples, weights = zip(*(self._own_examples(step, processes) for step in steps), strict=True)
+        return zip(sent_together(examples, self.device), weights, strict=True)
+
+    def _loss(self, module: Module, examples: Examples, weight: float) -> Tensor:
+        """The loss, with its gradients left in the network."""
+        self.network.zero_grad()
+        loss: Tensor = weight * module(examples)
         loss.backward()
-        return loss
+        return loss.detach()
 
     def rehearse(self, processes: Processes) -> None:
         """Try a step without learning from it, so that a run which can't take one replaces nothing."""
         with torch.enable_grad(), naming_lack_of_memory(f"A training step of {self.recipe.batch_size:,} rows"):
-            self._loss(self.network, processes)
+            self._loss(self.network, *next(self._coming(1, processes)))
         self.network.zero_grad()
 
     def resume(self, folder: Path) -> None:
@@ -100,7 +111,7 @@ class TrainingRun:
                 "The last good checkpoint is kept" if self.outputs.folder else "The model keeps its last good weights"
             )
             raise CircuitsError(
-                f"The loss or the weights are no longer finite at step {self.step}. {kept}. Lower learning_rate."
+                f"The loss or the weights are no longer finite by step {self.step}. {kept}. Lower learning_rate."
             )
 
     @property
@@ -114,7 +125,7 @@ class TrainingRun:
         self._check_finite(all(bool(weight.to(dtype).isfinite().all()) for weight in weights.values()))
         set_weights(self.model, weights)
         repeated = sum(map(self.recipe.repeated_rows, range(self.step))) * self.data.length
-        training = asdict(self.recipe) | {
+        training = self.recipe.settings | {
             "curriculum": repeated > 0 or earlier.get("curriculum", False),
             "steps_done": self.step,
             "tokens": self._n_tokens + earlier.get("tokens", 0),
@@ -144,34 +155,65 @@ class TrainingRun:
             state = Checkpoint(self.identity, self.earlier, self.step, self.outputs.history, self.losses, tensors)
             state.write(self.outputs.folder)
 
+    def _steps_before_looking(self) -> int:
+        """A GPU runs on to the next measurement or checkpoint, since reading a loss would make it wait."""
+        if self.device.type == "cpu":
+            return 1
+        periods = [self.outputs.measure_every]
+        if self.outputs.folder:
+            periods.append(self.outputs.checkpoint_every)
+        until_due = min(period - self.step % period for period in periods)
+        that_fit = max(1, _MOST_TOKENS_AHEAD // (self.recipe.batch_size * self.data.length))
+        return min(until_due, that_fit, self.recipe.steps - self.step)
+
+    def _advance(self, module: Module, processes: Processes, after_step: Callable[[], bool]) -> bool:
+        """Take some steps. Stop, and return True, as soon as `after_step` does."""
+        losses, stop = [], False
+        for examples, weight in self._coming(self._steps_before_looking(), processes):
+            losses.append(self._loss(module, examples, weight))
+            self.optimiser.step(self.recipe.rate(self.step))
+            self.step += 1
+            if stop := after_step():
+                break
+        mean_losses = processes.mean(torch.stack(losses)).tolist()
+        self._check_finite(all(map(math.isfinite, mean_losses)))
+        self.losses += mean_losses
+        return stop
+
     def loop(self, processes: Processes) -> None:
-        recipe, outputs, module = self.recipe, self.outputs, processes.wrap(self.network)
+        n_steps, outputs, module = self.recipe.steps, self.outputs, processes.wrap(self.network)
         if processes.leads and self.step == 0:
             self.record()
         quiet = {} if processes.leads else {"disable": True}
         with (
             deferred_interrupt() as interrupted,
-            progress(None, "Training", total=recipe.steps, initial=self.step, leave=True, **quiet) as bar,
+            processes.voting() as anyone,
+            progress(None, "Training", total=n_steps, initial=self.step, leave=True, **quiet) as bar,
             torch.enable_grad(),
         ):
-            while self.step < recipe.steps:
-                loss = self._loss(module, processes)
-                shared = torch.stack([loss.detach(), loss.new_full((), interrupted.is_set())])
-                mean_loss, stop = processes.mean(shared).tolist()
-                self._check_finite(math.isfinite(mean_loss))
-                self.optimiser.step(recipe.rate(self.step))
-                self.step += 1
-                self.losses.append(mean_loss)
+
+            def after_step() -> bool:
                 bar.update()
-                last = self.step == recipe.steps
-                if processes.leads and (last or self.step % outputs.measure_every == 0):
-                    row = self.record()
-                    watched = "held_out_accuracy" if "held_out_accuracy" in row else "induction"
-                    shown = {"held-out loss": row["held_out_loss"], watched.removeprefix("held_out_"): row[watched]}
-                    bar.set_postfix({k: f"{v:.2f}" for k, v in shown.items() if math.isfinite(v)}, refresh=False)
-                if processes.leads and (last or stop or self.step % outputs.checkpoint_every == 0):
+                return anyone(interrupted.is_set())
+
+            while self.step < n_steps:
+                stop = self._advance(module, processes, after_step)
+                is_last = self.step == n_steps
+                if processes.leads and (is_last or self.step % outputs.measure_every == 0):
+                    bar.set_postfix(_headline(self.record()), refresh=False)
+                if processes.leads and (is_last or stop or self.step % outputs.checkpoint_every == 0):
                     self.checkpoint()
                 if stop:
                     self.publish()
                     raise KeyboardInterrupt
         self.publish()
+
+
+def _headline(row: dict[str, float]) -> dict[str, str]:
+    """The figures that go beside the progress bar."""
+    shown = {"held-out loss": row["held_out_loss"]}
+    if "held_out_accuracy" in row:
+        shown["accuracy"] = row["held_out_accuracy"]
+    else:
+        shown["induction"] = row["induction"]
+    return {name: f"{value:.2f}" for name, value in shown.items() if math.isfinite(value)}

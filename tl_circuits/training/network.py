@@ -1,4 +1,4 @@
-"""The model as a plain module, for speed. A test holds its logits equal to the host's."""
+"""The model as a plain module, for speed. A test holds its logits equal to TransformerLens's."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tl_circuits.core.architecture import Architecture, Weights
 from tl_circuits.core.devices import working_dtype
+from tl_circuits.training.examples import Examples
 
 
 class _UnembeddedLoss(torch.autograd.Function):
@@ -21,26 +22,27 @@ class _UnembeddedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, W_U: Tensor, b_U: Tensor | None, targets: Tensor, dtype: torch.dtype) -> Tensor:
-        # With a row for each token, both gradients' products read their factors in order.
-        W = W_U.T.to(dtype).contiguous()
-        x_grad, W_grad, loss = torch.empty_like(x), torch.zeros_like(W, dtype=W_U.dtype), W_U.new_zeros(())
-        step = min(len(x), max(128, (2**21 if x.device.type == "cpu" else 2**27) // len(W)))
-        buffers = W.new_empty(2, step, len(W))
-        for rows, wanted, rows_grad in zip(
-            x.to(dtype).split(step), targets[:, None].split(step), x_grad.split(step), strict=True
-        ):
-            logits, p = buffers[:, : len(rows)]
-            torch.mm(rows, W.T, out=logits)
-            torch.softmax(logits if b_U is None else logits.add_(b_U), 1, out=p)
-            right = p.gather(1, wanted)
-            loss -= right.to(loss.dtype).clamp(min=1e-37).log().sum()
-            p.scatter_(1, wanted, right - 1)
-            rows_grad.copy_(p @ W)
+        W = W_U.to(dtype)
+        x_grad, W_grad, loss = torch.empty_like(x), torch.zeros_like(W_U), W_U.new_zeros(())
+        numbers_a_tile = 2**21 if x.device.type == "cpu" else 2**27
+        tile = min(len(x), max(128, numbers_a_tile // W.shape[1]))
+        buffer = W.new_empty(tile, W.shape[1])
+        tiles = zip(x.to(dtype).split(tile), targets[:, None].split(tile), x_grad.split(tile), strict=True)
+        for rows, wanted, rows_grad in tiles:
+            logits = torch.mm(rows, W, out=buffer[: len(rows)])  # [row, vocab]
+            if b_U is not None:
+                logits += b_U
+            p = torch.softmax(logits, 1, out=logits)
+            p_wanted = p.gather(1, wanted)
+            loss -= p_wanted.to(loss.dtype).clamp(min=1e-37).log().sum()
+            # The loss's gradient at the logits is p, less 1 at the wanted token.
+            logits_grad = p.scatter_(1, wanted, p_wanted - 1)
+            rows_grad.copy_(logits_grad @ W.T)
             if dtype == W_grad.dtype:
-                W_grad.addmm_(p.T, rows)
+                W_grad.addmm_(rows.T, logits_grad)
             else:
-                W_grad += p.T @ rows
-        ctx.save_for_backward(x_grad, W_grad.T)
+                W_grad += rows.T @ logits_grad
+        ctx.save_for_backward(x_grad, W_grad)
         return loss / len(x)
 
     @staticmethod
@@ -83,7 +85,7 @@ class Network(nn.Module):
         return self.architecture.positional_embedding_type == "shortformer"
 
     def weights(self) -> Weights:
-        """The trained weights, in the host's shapes."""
+        """The trained weights, in TransformerLens's shapes."""
         shapes = self.architecture.shapes()
 
         def restored(name: str, w: Tensor) -> Tensor:
@@ -140,16 +142,11 @@ class Network(nn.Module):
             x = output + (x if needed is None else x[:, needed])
         return self._norm("ln_final", x)
 
-    def forward(
-        self, rows: Int[Tensor, "batch seq+1"], counted: Bool[Tensor, "batch seq"] | None = None
-    ) -> Float[Tensor, ""]:
-        """The mean next-token loss, over the `counted` predictions or over all."""
-        places = None if counted is None or counted.any(0).all() else counted.any(0).nonzero()[:, 0]
-        with torch.autocast("cuda" if rows.is_cuda else "cpu", torch.bfloat16, enabled=self.autocasts):
-            x = self.final(rows[:, :-1], places)
-        if counted is None:
-            x, targets = x.flatten(0, 1), rows[:, 1:].flatten()
-        else:
-            x, targets = x[counted if places is None else counted[:, places]], rows[:, 1:][counted]
+    def forward(self, examples: Examples) -> Float[Tensor, ""]:
+        """The mean next-token loss, over the predictions that count."""
+        with torch.autocast("cuda" if examples.tokens.is_cuda else "cpu", torch.bfloat16, enabled=self.autocasts):
+            x = self.final(examples.tokens, examples.places).flatten(0, 1)
+        if examples.picked is not None:
+            x = x[examples.picked]
         W_U, b_U = self.matrices["unembed.W_U"], self.biases.get("unembed.b_U")
-        return _UnembeddedLoss.apply(x, W_U, b_U, targets, torch.bfloat16 if self.autocasts else self.dtype)
+        return _UnembeddedLoss.apply(x, W_U, b_U, examples.targets, torch.bfloat16 if self.autocasts else self.dtype)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
 
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError
 
 
@@ -27,6 +28,24 @@ class Processes:
 
     def wrap(self, network: nn.Module) -> nn.Module:
         return network if self.count == 1 else nn.parallel.DistributedDataParallel(network)
+
+    @contextmanager
+    def voting(self) -> Iterator[Callable[[bool], bool]]:
+        """Gives a function that tells whether any process says yes. It runs on the CPU, so that no GPU waits."""
+        if self.count == 1:
+            yield bool
+            return
+        group = distributed.new_group(backend="gloo")
+
+        def anyone(yes: bool) -> bool:
+            votes = torch.tensor(int(yes), device=CPU)
+            distributed.all_reduce(votes, group=group)
+            return bool(votes)
+
+        try:
+            yield anyone
+        finally:
+            distributed.destroy_process_group(group)
 
     def mean(self, values: Tensor) -> Tensor:
         if self.count > 1:

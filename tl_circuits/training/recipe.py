@@ -3,8 +3,10 @@ run, or one spread over several processes, needs no other state to match an unbr
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import lru_cache
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +34,11 @@ def default_batch_size(length: int, *, is_task: bool) -> int:
     return max(16, 2048 // length)
 
 
+@lru_cache(maxsize=1)
+def _shuffled(count: int, seed: int) -> Ids:
+    return np.random.default_rng(seed).permutation(count)
+
+
 @dataclass(frozen=True)
 class Recipe:
     steps: int
@@ -39,6 +46,7 @@ class Recipe:
     learning_rate: float
     curriculum: bool
     seed: int
+    single_pass: bool = False
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps)
@@ -49,7 +57,21 @@ class Recipe:
         # A checkpoint records these as JSON, which has no place for NumPy's numbers.
         for name, plain in (("steps", int), ("batch_size", int), ("seed", int), ("learning_rate", float)):
             object.__setattr__(self, name, plain(getattr(self, name)))
-        object.__setattr__(self, "curriculum", bool(self.curriculum))
+        for name in ("curriculum", "single_pass"):
+            object.__setattr__(self, name, bool(getattr(self, name)))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As a checkpoint records them. Older ones have no `single_pass`, so it is left out unless it is on."""
+        return {name: value for name, value in asdict(self).items() if value or name != "single_pass"}
+
+    def check_enough(self, n_tokens: int, n_ctx: int) -> None:
+        most_steps = n_tokens // n_ctx // self.batch_size
+        if self.single_pass and self.steps > most_steps:
+            raise CircuitsError(
+                f"A single pass over this corpus lasts {most_steps:,} steps, not {self.steps:,}. Add text, "
+                "lower steps (--steps), or let text be seen again with single_pass=False (--no-single-pass)."
+            )
 
     def rate(self, step: int) -> float:
         warm_up = min(_WARM_UP, self.steps / 4)
@@ -69,8 +91,15 @@ class Recipe:
     def rows(self, step: int, text: Split, n_ctx: int, start: int, pool: Ids) -> Ids:
         """[batch_size, n_ctx + 1]: the start token, then text or a short run from `pool` over and over."""
         random = np.random.default_rng([self.seed, step])
-        rows = text.take(random.integers(len(text) - n_ctx + 1, size=(self.batch_size, 1)) + np.arange(n_ctx))
+        if self.single_pass:
+            windows = _shuffled(len(text) // n_ctx, self.seed)
+            firsts = n_ctx * windows[step * self.batch_size : (step + 1) * self.batch_size, None]
+        else:
+            firsts = random.integers(len(text) - n_ctx + 1, size=(self.batch_size, 1))
+        rows = text.take(firsts + np.arange(n_ctx))
+
         count, longest = self.repeated_rows(step), max(1, n_ctx // 3)
         periods = random.integers(min(4, longest), longest + 1, size=(count, 1))
-        rows[:count] = np.take_along_axis(random.choice(pool, (count, longest)), np.arange(n_ctx) % periods, axis=1)
+        runs = random.choice(pool, (count, longest))
+        rows[:count] = np.take_along_axis(runs, np.arange(n_ctx) % periods, axis=1)
         return np.pad(rows, ((0, 0), (1, 0)), constant_values=start)

@@ -34,6 +34,7 @@ class Text:
                 f"The corpus is too small: it has {len(self.text)} tokens to train on, and one context takes "
                 f"{self.length}. Add text, or build the model with a smaller n_ctx."
             )
+        recipe.check_enough(len(self.text), self.length)
         self.held_out = held_out.rows(self.length, self.start, _HELD_OUT_TOKENS)
         self.counts = self.text.counts(view.vocabulary.size)
         commonest = self.counts.argsort(descending=True, stable=True)[: int((self.counts > 0).sum())].numpy()

@@ -3,9 +3,8 @@
 import math
 import os
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +17,7 @@ from tl_circuits.core.devices import has_fast_bfloat16
 from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.core.positions import Positions
 from tl_circuits.core.vocabulary import Token
+from tl_circuits.host.library import Model
 from tl_circuits.host.parameters import architecture_of
 from tl_circuits.host.storage import save
 from tl_circuits.host.view import View
@@ -33,10 +33,32 @@ from tl_circuits.training.task import Task
 from tl_circuits.training.text import Text
 
 
+def _check_folder_options(folder: object, *, resume: bool, overwrite: bool, snapshots: bool) -> None:
+    if folder is None and (resume or snapshots):
+        raise CircuitsError("resume and snapshots need folder=, where the run is kept.")
+    if resume and overwrite:
+        raise CircuitsError("resume continues a run and overwrite discards it. Choose one.")
+    if not isinstance(folder, str | os.PathLike | None):
+        raise CircuitsError(f"folder is a path; got {type(folder).__name__}.")
+
+
+def _claim(folder: RunFolder, run: TrainingRun, stack: ExitStack, *, resume: bool, overwrite: bool) -> None:
+    """Hold the folder until `stack` closes. All that can be refused is refused before an earlier run's files go."""
+    stack.enter_context(folder.held())
+    continues = folder.check_use(resume=resume, overwrite=overwrite)
+    if continues:
+        run.resume(folder.path)
+    folder.check_outputs(has_tokenizer=run.tokenizer is not None, snapshots=run.outputs.snapshots)
+    n_measurements = 1 + math.ceil(run.recipe.steps / run.outputs.measure_every)
+    check_disk(run.network.architecture, folder, n_measurements if run.outputs.snapshots else 0)
+    if not continues:
+        folder.start()
+
+
 @without_autocast()
 @torch.inference_mode(False)
 def train(
-    model: Any,
+    model: Model,
     corpus: Corpus | Tensor | np.ndarray | Sampler,
     *,
     loss_positions: Positions | None = None,
@@ -45,6 +67,7 @@ def train(
     batch_size: int | None = None,
     learning_rate: float = 0.003,
     curriculum: bool = True,
+    single_pass: bool = False,
     seed: int = 0,
     folder: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -55,45 +78,59 @@ def train(
     callback: Callback | None = None,
     bfloat16: bool | None = None,
 ) -> History:
-    """Train an attention-only model in place, on its device, and return the history.
+    """Train an attention-only model in place, on its device, on text or on a task of your own.
 
-    `corpus` is text, as a `Corpus` or flat ids, or a task: ids [rows, seq], or `sample(batch_size, generator)`,
-    which draws such rows with that `torch.Generator`. A task's `loss_positions` (indices, a slice or a mask) are
-    those whose next-token prediction counts. `start_token` states a model's start token, as `attn_only`'s does.
-    Frozen weights, and all biases, keep their values.
+    Frozen weights, and all biases, keep their values. Under torchrun the batch is divided among the processes.
 
-    A step takes `batch_size` rows, by default 16 or enough for 2,048 tokens. On text, `curriculum` mixes in
-    rows of repeated random tokens, which grow induction heads far sooner than text alone does.
-    Every `measure_every` steps the model is measured, `callback(model, row)` is called, and with
-    `snapshots` the model is saved. `bfloat16` is by default used where the device is fast at it.
+    Args:
+        model: An attention-only model, such as `attn_only` builds.
+        corpus: Text, as a `Corpus` or flat ids. Or a task: ids [rows, seq], or a function
+            `sample(batch_size, generator)` that draws such rows with that `torch.Generator`.
+        loss_positions: For a task, the positions whose next-token prediction counts: indices, a slice or a mask.
+        start_token: The token that opens every input, for a model that has no tokenizer to name one.
+        steps: How many batches to learn from.
+        batch_size: Rows in a batch. By default 16, or enough for 2,048 tokens.
+        learning_rate: The highest rate, between a short warm-up and a linear fall.
+        curriculum: On text, mix in rows of repeated random tokens, which grow induction heads sooner.
+        single_pass: On text, never train on the same stretch twice. A corpus that is too short is refused.
+        seed: Chooses the batches.
+        folder: Where to keep checkpoints, and to save the model at the end.
+        resume: Continue the run in `folder`. The other arguments must be as they were.
+        overwrite: Replace an earlier run's files in `folder`, and no others.
+        measure_every: Steps between rows of the history.
+        checkpoint_every: Steps between checkpoints.
+        snapshots: Also save the model in `folder` at each measurement, for `track`.
+        callback: Called as `callback(model, row)` at each measurement.
+        bfloat16: Whether to multiply in bfloat16. By default, where the device is fast at it.
 
-    With a `folder`, the run is checkpointed there and ends by saving the model there. The same call with
-    `resume=True` continues it, and `overwrite=True` replaces an earlier run's files and no others.
-    Under torchrun the batch is divided among the processes.
+    Returns:
+        A `History`, with a row of `.df` for each measurement. `.tensor` [measurement] is the held-out loss.
 
-    >>> import tl_circuits as tlc
-    >>> rows = torch.randint(10, (500, 3)).repeat(1, 2)  # Three digits, and the same again.
-    >>> history = train(tlc.attn_only(1, d_vocab=10, n_ctx=6), rows, loss_positions=[2, 3, 4], steps=50)
-    >>> accuracy = history.df["held_out_accuracy"]
+    Example:
+        >>> import torch
+        >>> import tl_circuits as tlc
+        >>> digits = torch.randint(10, (500, 3), generator=torch.Generator().manual_seed(0))
+        >>> model = tlc.attn_only(1, d_model=32, d_vocab=10, n_ctx=6)
+        >>> history = tlc.train(model, digits.repeat(1, 2), loss_positions=[2, 3, 4], steps=20)
+        >>> history.df["step"].tolist(), bool(history.tensor[-1] < history.tensor[0])
+        ([0, 20], True)
     """
     view = View(model).starting_with(start_token)
     architecture = architecture_of(model, "train")
     source = as_source(corpus, view) if is_task(corpus) else None
     if source is None and loss_positions is not None:
         raise CircuitsError("loss_positions is for rows of ids, shaped [rows, seq]. Text counts at every position.")
+    if source is not None and single_pass:
+        raise CircuitsError("single_pass is for text. A task's rows are drawn at random, so leave it out.")
     length = view.n_ctx if source is None else source.width - 1
     rows = default_batch_size(length, is_task=source is not None) if batch_size is None else batch_size
-    recipe = Recipe(steps, rows, learning_rate, curriculum and source is None and view.heads.n_layers > 0, seed)
+    has_repeats = curriculum and source is None and view.heads.n_layers > 0
+    recipe = Recipe(steps, rows, learning_rate, has_repeats, seed, single_pass)
     check_count("measure_every", measure_every)
     check_count("checkpoint_every", checkpoint_every)
-    if folder is None and (resume or snapshots):
-        raise CircuitsError("resume and snapshots need folder=, where the run is kept.")
-    if resume and overwrite:
-        raise CircuitsError("resume continues a run and overwrite discards it. Choose one.")
+    _check_folder_options(folder, resume=resume, overwrite=overwrite, snapshots=snapshots)
     if not (callback is None or callable(callback)):
         raise CircuitsError(f"callback is a function of the model and a row; got {type(callback).__name__}.")
-    if not isinstance(folder, str | os.PathLike | None):
-        raise CircuitsError(f"folder is a path; got {type(folder).__name__}.")
     path = None if folder is None else Path(folder).expanduser()
     if bfloat16 is None:
         bfloat16 = has_fast_bfloat16(view.device) and view.dtype != torch.float64
@@ -114,20 +151,10 @@ def train(
         run = TrainingRun(view, data, recipe, outputs, bfloat16)
         run.rehearse(processes)
 
-        def claim(place: RunFolder) -> None:
-            """Everything that can be refused is refused before an earlier run's files go."""
-            stack.enter_context(place.held())
-            continues = place.check_use(resume=resume, overwrite=overwrite)
-            if continues:
-                run.resume(place.path)
-            place.check_outputs(has_tokenizer=run.tokenizer is not None, snapshots=snapshots)
-            check_disk(architecture, place, 1 + math.ceil(recipe.steps / measure_every) if snapshots else 0)
-            if not continues:
-                place.start()
-
         if path is not None:
             # The command line passes a folder that it already holds.
-            processes.led(lambda: claim(folder if isinstance(folder, RunFolder) else RunFolder(path)))
+            place = folder if isinstance(folder, RunFolder) else RunFolder(path)
+            processes.led(lambda: _claim(place, run, stack, resume=resume, overwrite=overwrite))
             if resume and not processes.leads:
                 run.resume(path)
         processes.wait()
@@ -138,7 +165,7 @@ def train(
     return History(
         title="Training",
         tensor=columns_of(frame, "held_out_loss", view.unembedding.b),
-        conventions=asdict(recipe),
+        conventions=recipe.settings,
         notes=data.notes,
         _frame=frame,
         _value="step",
