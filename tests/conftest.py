@@ -1,3 +1,5 @@
+import gc
+import importlib
 import os
 import signal
 import threading
@@ -13,9 +15,25 @@ os.environ["TQDM_DISABLE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 if threading.current_thread() is threading.main_thread():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
-if "PYTEST_XDIST_WORKER" in os.environ:
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+if IS_WORKER:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)  # Before pytest-xdist reads its options.
+def pytest_cmdline_main(config):
+    """Use up to four cores, unless files are named or `-n` is given."""
+    options = config.option
+    if not IS_WORKER and getattr(options, "numprocesses", 0) is None and not options.file_or_dir:
+        options.numprocesses, options.maxprocesses = "auto", 4
+
+
+def pytest_collection_finish():
+    """The libraries hold a million objects for good, and every full garbage collection would walk them all."""
+    if IS_WORKER:
+        importlib.import_module("transformer_lens")
+    gc.freeze()
 
 
 @pytest.fixture(params=HOSTS)

@@ -32,6 +32,14 @@ EDGES = [
     ((2, 0), "logits", None),
 ]
 
+# Between them these have learned and rotary positions, parallel blocks, grouped queries, windows, caps and extra norms.
+QUICK = ("GPT-2", "Pythia", "Gemma 2", "Mixtral")
+
+
+def cases(families, quick=QUICK):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.exhaustive) for name in families]
+
+
 OF_WEIGHTS = {
     "bigrams": lambda m: tlc.bigrams(m, [3, 4]).tensor,
     "skip_trigrams": lambda m: tlc.skip_trigrams(m, "L1H1", sources=[3, 4], destinations=[5], outs=[6, 7]).tensor,
@@ -111,7 +119,7 @@ def check_paths(model, family):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", cases(FAMILIES))
 def test_each_family_equals_its_plain_model(family, form):
     model = model_of(family, form)
     check_blocks(model, family)
@@ -123,7 +131,7 @@ def test_each_family_equals_its_plain_model(family, form):
         )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", cases(FAMILIES))
 def test_tables_equal_what_the_plain_model_computes_for_a_token_alone(family):
     oracle, model, tokens = ByHand(family), model_of(family, "raw"), torch.arange(263)[None]
     first, final = oracle.layers[0], find(oracle.model, *_FINAL_NORM)
@@ -147,7 +155,7 @@ def test_tables_equal_what_the_plain_model_computes_for_a_token_alone(family):
         assert start.tensor[0, 0] == 0 and (cap is None) == torch.isclose(source.tensor[0, 0], real, atol=1e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", cases(FAMILIES, quick=["Gemma 2"]))
 def test_each_family_in_bfloat16(family):
     half = bridge(family, torch.bfloat16)
     widened = bridge(family, torch.bfloat16).to(torch.float32)
@@ -171,7 +179,7 @@ def test_each_family_in_bfloat16(family):
     assert tlc.induction_circuit(half, threshold=1e-9).tensor.isfinite().all()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", cases(FAMILIES, quick=["Gemma 2"]))
 def test_the_studies_run_on_each_family(family):
     model = bridge(family)
     model.cfg.n_ctx = 9  # So that the earlier copy lies within the window.
@@ -259,7 +267,7 @@ def test_the_table_of_families_is_complete():
 
 
 @pytest.mark.skipif(MAJOR < 4, reason="the table describes the newest bridge")
-@pytest.mark.parametrize("family", OTHERS)
+@pytest.mark.parametrize("family", cases(OTHERS))
 def test_any_other_model_is_right_or_refused_as_the_table_says(family):
     model, verdicts = model_of(family, "raw"), {}
     for group, check in GROUPS.items():
