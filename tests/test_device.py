@@ -20,13 +20,24 @@ from tl_circuits.core import devices
 from tl_circuits.host.support import read
 
 TEXT = torch.randint(1, SHAPE["d_vocab"], (600,), generator=torch.Generator().manual_seed(0))
-FEW_HEADS, MANY_HEADS = 2, 6
+FEW_HEADS, MANY_HEADS = 2, 4
 SMALL_TILE = 300  # So that each row of the input is a piece, and the vocabulary takes several.
 
 DESIGNS = {
     "attention-only": {"positions": "rotary"},
     "MLPs": {"attn_only": False, "d_mlp": 9, "act_fn": "relu"},
 }
+
+
+def sums():
+    """Text in which a token depends on both of the two before it, so that a head's skip-trigrams have bugs."""
+    first, second = torch.randint(1, 5, (2, 300), generator=torch.Generator().manual_seed(0))
+    return torch.stack([first, 4 + second, 9 + (first + second) % 4, torch.zeros_like(first)], dim=1).flatten()
+
+
+def left_padded(tokens):
+    mask = torch.arange(tokens.shape[1], device=tokens.device) >= torch.arange(4, device=tokens.device)[:, None] % 3
+    return {"input_ids": tokens, "attention_mask": mask}
 
 
 def hooked_logits(model, tokens, ablation):
@@ -86,18 +97,37 @@ ANALYSES = {
     "find_circuit": lambda m, x: tlc.find_circuit(m, x, x.roll(1, 1), target=3),
     "positivity_plane": lambda m, x: tlc.positivity_plane(m, "L0H1"),
     "table_fidelity": lambda m, x: tlc.table_fidelity(m, x),
-    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(m, TEXT, k=3, n_sources=4, min_count=1),
+    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(m, sums(), sources=[1, 2, 3, 4], k=12, window=1),
     "track": lambda m, x: tlc.track({0: m, 5: m}, lambda step: tlc.head_scores(step, "previous_token", x)),
 }
+WITH_OPTIONS = {
+    "head_scores, padded": lambda m, x: tlc.head_scores(m, "previous_token", left_padded(x), positions=[2, -1]),
+    "in_context_score, padded": lambda m, x: tlc.in_context_score(m, left_padded(x), positions=slice(1, None)),
+    "ablation_sweep, at positions": lambda m, x: tlc.ablation_sweep(m, x, positions=[2, 3], loss_positions=[4]),
+    "patch, by position": lambda m, x: tlc.patch(m, x, x.flip(0), target=3, nodes=first_layer(m), by_position=True),
+    "trace, by position": lambda m, x: tlc.trace(m, x, x.flip(0), target=3, by_position=True, n_paths=0).positions,
+    "expand_logits, from a cache": lambda m, x: tlc.expand_logits(m, x, position=-1, cache=m.run_with_cache(x)[1]),
+    "expand_attention, padded": lambda m, x: tlc.expand_attention(m, left_padded(x), "L1H1", destination=-1),
+}
+ANALYSES |= WITH_OPTIONS
 ATTENTION_ONLY = {"term_importance", "composition_importance", "skip_trigram_bugs"}
 
-# These are made of the analyses above, and give several results each.
+# These are made of the analyses above, and give several results each. Any that returns a `Report` belongs here.
 PAGES = {
     "report": lambda m, x: tlc.report(m, x),
 }
 
-CASES = [(name, "attention-only") for name in ANALYSES]
-CASES += [(name, "MLPs") for name in ANALYSES if name not in ATTENTION_ONLY]
+# Plain `pytest` runs each analysis once. These have most to do with MLPs, so it runs them with MLPs.
+QUICK_WITH_MLPS = {"ov_eigenvalues", "skip_trigrams", "ablate_except", "patch", "expand_logits", "trace"}
+
+
+def case(name, design):
+    is_quick = name not in WITH_OPTIONS and (design == "MLPs") == (name in QUICK_WITH_MLPS)
+    return pytest.param(name, design, marks=[] if is_quick else pytest.mark.exhaustive)
+
+
+CASES = [case(name, "attention-only") for name in ANALYSES]
+CASES += [case(name, "MLPs") for name in ANALYSES if name not in ATTENTION_ONLY]
 
 
 def new_model(device, design="attention-only", n_heads=MANY_HEADS, n_layers=2):
@@ -123,7 +153,7 @@ def small_tiles(are_small=True):
 def outcome(name, device, design, n_heads, in_pieces):
     """The analysis's tensor, and the transfers that it took."""
     model = checked_model(device, design, n_heads)
-    tokens = random_tokens(model, batch=4, length=9)
+    tokens = random_tokens(model, batch=4, length=7)
     with small_tiles(in_pieces), stand_in.counting() as transfers:
         answer = ANALYSES[name](model, tokens)
     return answer.tensor if isinstance(answer, tlc.Result) else answer, transfers
@@ -195,6 +225,7 @@ def test_a_transfer_for_each_piece_is_caught_and_named():
         check_no_growth(transfers_of(False), transfers_of(True), "more pieces")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("design", DESIGNS)
 @pytest.mark.parametrize("name", PAGES)
 def test_a_page_has_the_cpus_results(name, design, second_device):
@@ -207,6 +238,7 @@ def test_a_page_has_the_cpus_results(name, design, second_device):
             close(result.tensor, expected.results[key].tensor, 1e-3)
 
 
+@pytest.mark.exhaustive
 def test_reproduce_finds_what_the_cpu_does(second_device):
     def findings(device):
         return tlc.reproduce([new_model(device, n_heads=FEW_HEADS, n_layers=n) for n in range(3)], TEXT.repeat(5))

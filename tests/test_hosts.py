@@ -1,6 +1,8 @@
 """The contract that every version of TransformerLens must meet."""
 
 import copy
+import doctest
+import inspect
 import os
 import subprocess
 import sys
@@ -48,6 +50,13 @@ def test_importing_and_help_leave_transformer_lens_alone():
     )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "report" in output and output.endswith("False False\n")
+
+
+@pytest.mark.parametrize("name", ["CircuitMatrix", "CircuitsError", "Edge", "Head", "Mlp", "Path"])
+def test_the_example_of_each_basic_type_prints_what_it_says(name):
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(getattr(tlc, name)), {}, name, None, None)
+    outcome = doctest.DocTestRunner().run(example)
+    assert outcome.attempted > 1 and outcome.failed == 0
 
 
 def test_presets_follow_the_paper():

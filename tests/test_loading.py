@@ -1,4 +1,4 @@
-"""`load` with a precision and a revision."""
+"""`load` of the bundled models, and with a precision and a revision."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from models import MAJOR, close, differ, random_tokens
+from models import MAJOR, SHAPE, close, differ, random_tokens
 
 import tl_circuits as tlc
 from tl_circuits import cli
@@ -76,6 +76,15 @@ def test_a_saved_model_loads_in_any_precision(mini_2l, dtype, capsys):
 def test_a_bad_precision_or_revision_is_refused(options, message):
     with pytest.raises(tlc.CircuitsError, match=message):
         tlc.load("mini-0l", **options)
+
+
+def test_bundled_models_are_whatever_their_folder_holds(tmp_path, monkeypatch):
+    tlc.save(tlc.attn_only(3, **SHAPE), tmp_path / "other-3l")
+    (tmp_path / "not-a-model").mkdir()
+    monkeypatch.setattr("tl_circuits.host.loading.BUNDLED", tmp_path)
+    assert tlc.load("other-3l").cfg.n_layers == 3
+    with pytest.raises(tlc.CircuitsError, match="no model or folder named 'other-9l'. Give one of other-3l, a saved"):
+        tlc.load("other-9l")
 
 
 def test_the_command_line_takes_a_precision(tmp_path, monkeypatch):

@@ -1,7 +1,8 @@
-"""An attention-only model described apart from any host: its shape, and its weights by name."""
+"""An attention-only model described without TransformerLens: its shape, and its weights by name."""
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from tl_circuits.core.devices import CPU, gaussian, generator
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.core.rotary import Rotary
 
+Preset = Literal["mini", "paper", "paper-large"]
 PRESETS = {
     "mini": {"n_heads": 8, "d_head": 16, "d_model": 128, "n_ctx": 128, "d_vocab": 4096},
     "paper": {"n_heads": 12, "d_head": 64, "d_model": 768, "n_ctx": 2048, "d_vocab": 50257},
@@ -68,10 +70,12 @@ class Architecture:
 
     @property
     def shared_heads(self) -> int:
+        """How many keys and values a layer has. With grouped queries, that is fewer than its heads."""
         return self.n_heads if self.n_key_value_heads is None else self.n_key_value_heads
 
     @property
     def divisor(self) -> float:
+        """What attention scores are divided by."""
         return math.sqrt(self.d_head) if self.attn_scale is None else self.attn_scale
 
     @property
@@ -83,8 +87,13 @@ class Architecture:
     @property
     def n_weights(self) -> int:
         """Counted from one layer, so that an absurd depth is quick to refuse."""
-        none, one = (sum(map(math.prod, replace(self, n_layers=depth).shapes().values())) for depth in (0, 1))
-        return none + self.n_layers * (one - none)
+
+        def count(n_layers: int) -> int:
+            shapes = replace(self, n_layers=n_layers).shapes()
+            return sum(math.prod(shape) for shape in shapes.values())
+
+        each_layer = count(1) - count(0)
+        return count(0) + self.n_layers * each_layer
 
     @property
     def n_bytes(self) -> int:
@@ -97,7 +106,7 @@ class Architecture:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         def norm(name: str) -> dict[str, tuple[int, ...]]:
-            parts = {"LN": "wb", "RMS": "w"}.get(self.norm_type(name) or "", "")
+            parts = {"LN": ("w", "b"), "RMS": ("w",)}.get(self.norm_type(name) or "", ())  # The gain, and the bias.
             return {f"{name}.{part}": (self.d_model,) for part in parts}
 
         shapes: dict[str, tuple[int, ...]] = {"embed.W_E": (self.d_vocab, self.d_model)}
@@ -140,11 +149,11 @@ def initial_weights(architecture: Architecture, seed: int) -> Weights:
                 rows = torch.cat([rows, gaussian((n_extra, architecture.d_model), random) * _EMBEDDING_SIZE])
             weight = rows.T * (_STARTING_SIZE[kind] * narrowing / _EMBEDDING_SIZE)
         elif kind == "W_pos":  # Standard positions share the stream with tokens, and must not drown them.
-            loud = architecture.positional_embedding_type == "shortformer"
-            weight = _sinusoids(*shape) * (3 if loud else _EMBEDDING_SIZE)
+            is_shortformer = architecture.positional_embedding_type == "shortformer"
+            weight = _sinusoids(*shape) * (3 if is_shortformer else _EMBEDDING_SIZE)
         elif kind in _STARTING_SIZE:
             weight = gaussian(shape, random) * (_STARTING_SIZE[kind] * narrowing)
-        else:
-            weight = torch.full(shape, float(kind == "w"), device=CPU)
+        else:  # A norm's gain starts at 1, and every bias at 0.
+            weight = torch.full(shape, 1.0 if kind == "w" else 0.0, device=CPU)
         weights[name] = weight.to(getattr(torch, architecture.dtype))
     return weights

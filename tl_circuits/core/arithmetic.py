@@ -1,4 +1,7 @@
-"""Plain float32 arithmetic, whatever the user has switched on for speed. Their settings come back afterwards."""
+"""Plain float32 arithmetic, whatever the user has switched on for speed. Their settings come back afterwards.
+
+TF32, a GPU's quicker and rougher float32 product, would make paths miss the logits that they should sum to.
+"""
 
 import sys
 import threading

@@ -31,7 +31,10 @@ def for_every_head(shared: Tensor, n_heads: int, dim: int = 0) -> Tensor:
 
 @dataclass(frozen=True)
 class Projection:
-    """A layer's query, key or value map, between the layer's norm and the heads' own (QK norm)."""
+    """A layer's query, key or value map, between the layer's norm and the heads' own (QK norm).
+
+    `stored` has one matrix for each group of heads that share it, and `raw` one for each head.
+    """
 
     stored: Float[Tensor, "group d_model d_head"]
     stored_bias: Float[Tensor, "group d_head"]
@@ -89,10 +92,10 @@ class Attention:
     V: Projection
     raw_W_O: Float[Tensor, "head d_head d_model"]
     b_O: Float[Tensor, " d_model"]
-    divisor: float
+    divisor: float  # Of the scores: usually the square root of d_head.
     centres_writers: bool = False  # Whether every reader centres the stream, so that no mean matters.
     rotary: Rotary | None = None
-    shortformer: Float[Tensor, "n_ctx d_model"] | None = None
+    shortformer: Float[Tensor, "n_ctx d_model"] | None = None  # Positions that only queries and keys read.
     window: int | None = None  # How many positions a query sees, its own included.
     soft_cap: float | None = None
     slopes: Float[Tensor, " head"] | None = None  # ALiBi: each head's penalty for a position of distance.
@@ -112,7 +115,7 @@ class Attention:
         return x if self.rotary is None else self.rotary.rotate(x, start)
 
     def placed(self, kind: str, projected: PerHead, start: int = 0) -> PerHead:
-        """Queries or keys as they meet: through QK norm, then turned by their positions."""
+        """Queries or keys as they meet: through QK norm, then rotated by their positions."""
         return self.rotate(self.projection(kind).head_norm(projected), start)
 
     def scores(self, queries: PerHead, keys: PerHead) -> Pattern:
@@ -125,9 +128,11 @@ class Attention:
         return sources[n_sources - n_destinations :, None] - sources
 
     def hidden(self, distances: Int[Tensor, "... destination source"]) -> Bool[Tensor, "... destination source"]:
+        """The sources that can't be attended to: those in the future, and any beyond the window."""
         return distances < 0 if self.window is None else (distances < 0) | (distances >= self.window)
 
     def softmax_input(self, scores: Pattern) -> Pattern:
+        """The scores with their cap, their penalty for distance, and the mask."""
         distances = self.distances(*scores.shape[-2:])
         scores = soft_capped(scores, self.soft_cap)
         if self.slopes is not None:

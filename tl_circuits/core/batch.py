@@ -10,7 +10,7 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Batch:
     tokens: Int[Tensor, "batch seq"]
-    real: Bool[Tensor, "batch seq"]
+    real: Bool[Tensor, "batch seq"]  # False at padding.
     shifts: Int[Tensor, " batch"] | None = None  # How much padding each row had on its left, as the user gave it.
     notes: tuple[str, ...] = ()
 
@@ -58,5 +58,6 @@ def rolled(values: Tensor, shifts: Int[Tensor, " batch"], dim: int) -> Tensor:
     """Each row moved left along `dim` by its own shift."""
     length = values.shape[dim]
     places = (torch.arange(length, device=values.device) + shifts.to(values.device)[:, None]) % length
-    shape = [len(values) if axis == 0 else length if axis == dim else 1 for axis in range(values.ndim)]
+    shape = [1] * values.ndim
+    shape[0], shape[dim] = len(values), length
     return values.gather(dim, places.view(shape).expand_as(values))

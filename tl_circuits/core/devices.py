@@ -8,7 +8,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from tl_circuits.core.errors import CircuitsError, check_choice, check_count
+from tl_circuits.core.errors import CircuitsError, check_choice, check_count, first_line
 
 CPU = torch.device("cpu")
 
@@ -22,7 +22,7 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0].split(". ")[0]
+        reason = first_line(error).split(". ")[0]
         raise CircuitsError(f"Device {str(device)!r} cannot be used ({reason}). Try 'cpu'.") from None
     return torch.device(device)
 
@@ -34,6 +34,7 @@ def choose_dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The working precision, which analyses compute in: never less than float32."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -46,7 +47,8 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 def tiles(count: int, width: int, device: torch.device) -> Iterator[slice]:
     """Slices of `count` rows, `width` numbers each: large enough to keep the device busy, and no larger."""
-    rows = max(1, (CPU_TILE if device.type == "cpu" else GPU_TILE) // max(width, 1))
+    n_numbers = CPU_TILE if device.type == "cpu" else GPU_TILE
+    rows = max(1, n_numbers // max(width, 1))
     return (slice(start, min(start + rows, count)) for start in range(0, count, rows))
 
 

@@ -6,7 +6,22 @@ from typing import Any
 
 
 class CircuitsError(ValueError):
-    """A request that cannot be answered correctly. The message names the cause and the remedy."""
+    """A request that cannot be answered correctly. The message names the cause and the remedy.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> try:
+        ...     tlc.ov_circuit(tlc.load("mini-1l"), "L3H0")
+        ... except tlc.CircuitsError as error:
+        ...     print(error)
+        Unknown head L3H0: this model has heads L0H0 to L0H7.
+    """
+
+
+def first_line(error: Exception) -> str:
+    """Of another library's error, to quote in one of ours."""
+    lines = str(error).splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

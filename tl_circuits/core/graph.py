@@ -26,7 +26,14 @@ class End(_Named):
 
 
 class Mlp(_Named):
-    """A layer's MLP, such as `MLP3`."""
+    """A layer's MLP. It equals its name, such as `"MLP3"`, which will do wherever one is asked for.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> mlp = tlc.Mlp(3)
+        >>> mlp, mlp.layer, mlp == "MLP3"
+        (MLP3, 3, True)
+    """
 
     layer: int
 
@@ -58,7 +65,16 @@ class Reader(NamedTuple):
 
 
 class Edge(NamedTuple):
-    """`(source, target, kind)`. The kind is `"Q"`, `"K"` or `"V"` into a head, and otherwise None."""
+    """What `source` writes to the residual stream, as `target` reads it. It equals `(source, target, kind)`.
+
+    A head reads the stream three times, so an edge into one has a `kind`: `"Q"`, `"K"` or `"V"`, for its queries, keys
+    or values. An edge into an MLP or the logits has None.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> tlc.Edge(tlc.Head(0, 1), tlc.Head(1, 7), "K")
+        L0H1 -> L1H7.K
+    """
 
     source: Node
     target: Node
@@ -74,7 +90,19 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True)
 class Path:
-    """A source, and the readers that pass on what it wrote. With no source, it stands for every source at once."""
+    """A route through the model: a `source`, and the `steps` that read what it wrote and pass it on.
+
+    Its `order` is how many heads it passes through, and its `label` is its name among an expansion's terms. With no
+    source, it stands for every source at once.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> path = tlc.Path.through([tlc.Head(0, 1), tlc.Head(1, 7)])
+        >>> path
+        embed -> L0H1.V -> L1H7.V
+        >>> path.label, path.order
+        ('L0H1 -> L1H7', 2)
+    """
 
     source: Node | None = EMBED
     steps: tuple[Reader, ...] = ()
@@ -129,9 +157,9 @@ class Wiring:
         return node.layer
 
     def depth(self, node: Node) -> int:
-        """A node reads all that is less deep."""
+        """A node reads all that is less deep. Each layer has two depths: its heads', and then its MLP's."""
         after_heads = isinstance(node, Mlp) and not self.parallel
-        return 2 * self.layer(node) + after_heads
+        return 2 * self.layer(node) + (1 if after_heads else 0)
 
     def feeds(self, source: Node, target: Node) -> bool:
         return self.depth(source) < self.depth(target)
@@ -145,18 +173,25 @@ class Wiring:
         return [EMBED, *(node for layer in range(self.heads.n_layers) for node in self.of_layer(layer))]
 
     def readers(self) -> list[Reader]:
-        nodes = [*self.writers()[1:], LOGITS]
-        return [Reader(node, kind) for node in nodes for kind in (KINDS if isinstance(node, Head) else (None,))]
+        readers = []
+        for node in [*self.writers()[1:], LOGITS]:
+            kinds = KINDS if isinstance(node, Head) else (None,)
+            readers += [Reader(node, kind) for kind in kinds]
+        return readers
 
     def n_writers_before(self, node: Node) -> int:
         """The sources of a node are this many of the first `writers`."""
         layers, after_heads = divmod(self.depth(node), 2)
-        return 1 + layers * (self.heads.n_heads + self.has_mlps) + after_heads * self.heads.n_heads
+        in_each_layer = self.heads.n_heads + (1 if self.has_mlps else 0)
+        in_its_own_layer = self.heads.n_heads if after_heads else 0
+        return 1 + layers * in_each_layer + in_its_own_layer  # The 1 is the embedding.
 
     def edges(self) -> list[Edge]:
         """Reader by reader, and for each its sources, in the order that they run."""
-        writers = self.writers()
-        return [Edge(source, *r) for r in self.readers() for source in writers[: self.n_writers_before(r.node)]]
+        writers, edges = self.writers(), []
+        for node, kind in self.readers():
+            edges += [Edge(source, node, kind) for source in writers[: self.n_writers_before(node)]]
+        return edges
 
     def edge_columns(self) -> dict[str, list[str | None]]:
         """`edges` as the columns of a table. There are too many to name one at a time."""
@@ -210,8 +245,11 @@ class Wiring:
     def edge(self, edge: Any) -> Edge:
         if not isinstance(edge, tuple | list) or len(edge) not in (2, 3):
             raise CircuitsError(f"An edge is (source, target, kind), such as ('L4H11', 'L5H5', 'K'); got {edge!r}.")
-        kind = edge[2] if len(edge) == 3 and edge[2] == edge[2] else None  # A table writes None as NaN.
-        (source,), (reader,) = self.sources([edge[0]]), self.targets([edge[1]], kind)
+        kind = edge[2] if len(edge) == 3 else None
+        if kind != kind:  # A table writes None as NaN, which alone is not equal to itself.
+            kind = None
+        source = self.sources([edge[0]])[0]
+        reader = self.targets([edge[1]], kind)[0]
         self.check_feeds(source, reader.node)
         return Edge(source, *reader)
 
@@ -219,7 +257,12 @@ class Wiring:
         """A path of one run, from `"direct"`, `"L0H7 -> L1H2"`, `"MLP0 -> L9H9"`, `"* -> L9H9"` or a list of heads."""
         if label is None or (isinstance(label, str) and label == "direct"):
             return Path()
-        parts = label.split("->") if isinstance(label, str) else [label] if is_one_name(label) else list(label)
+        if isinstance(label, str):
+            parts = label.split("->")
+        elif is_one_name(label):
+            parts = [label]
+        else:
+            parts = list(label)
         if parts and isinstance(parts[0], str) and parts[0].strip() == "*":
             if len(parts) == 1:
                 raise CircuitsError("'*' stands for all that a head reads. Name the head too, as in '* -> L9H9'.")

@@ -3,14 +3,23 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tl_circuits.core.errors import CircuitsError, is_integer
 
 
 class Head(NamedTuple):
-    """An attention head. Equal to the tuple `(layer, head)`, and printed as `L5H1`."""
+    """An attention head. It equals the tuple `(layer, head)`, and prints as `L5H1`: layer 5, head 1, counting from 0.
+
+    Wherever a head is asked for, `"L5H1"`, `"5.1"` and `(5, 1)` will do as well.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> head = tlc.Head(5, 1)
+        >>> head, head.layer, head == (5, 1)
+        (L5H1, 5, True)
+    """
 
     layer: int
     head: int
@@ -43,7 +52,11 @@ def parse_head(head: Any, or_else: str = "") -> Head:
 
 
 def by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:
-    return {layer: [head.head for head in group] for layer, group in groupby(sorted(heads), lambda h: h.layer)}
+    """Each layer that has any of these heads, with their numbers within it."""
+    layers: dict[int, list[int]] = {}
+    for head in sorted(heads):
+        layers.setdefault(head.layer, []).append(head.head)
+    return layers
 
 
 @dataclass(frozen=True)
@@ -84,7 +97,8 @@ class HeadGrid:
 
     def need_layers(self, count: int, analysis: str) -> None:
         if self.n_layers < count:
+            layers = "layer" if count == 1 else "layers"
             raise CircuitsError(
-                f"{analysis} needs a model with at least {count} attention layer{'s' * (count > 1)}, "
+                f"{analysis} needs a model with at least {count} attention {layers}, "
                 f"and this one has {self.n_layers}. Try 'mini-{count}l'."
             )

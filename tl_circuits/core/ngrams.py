@@ -38,10 +38,15 @@ class BigramCounts:
     def count(self, tokens: Ids, following: Ids) -> Ids:
         wanted = tokens * self.size + following
         places = np.searchsorted(self.keys, wanted)
-        return np.where(np.append(self.keys, -1)[places] == wanted, np.append(self.counts, 0)[places], 0)
+        keys, counts = np.append(self.keys, -1), np.append(self.counts, 0)  # For a place past the last key.
+        return np.where(keys[places] == wanted, counts[places], 0)
 
     def smoothed(self, tokens: Ids, following: Ids, discount: float = 0.75) -> NDArray[np.float64]:
-        """Interpolated Kneser-Ney probabilities, with one added to each token's count of contexts."""
+        """The probability of each `following` token, by interpolated Kneser-Ney smoothing.
+
+        That takes `discount` from each pair's count, and shares it among all tokens by how many different tokens
+        each has followed, plus one. So a pair that never occurred still has some probability.
+        """
         first, second = self.pairs
         backoff = (np.bincount(second, minlength=self.size) + 1) / (len(self.keys) + self.size)
         totals, variety = self.totals[tokens], np.bincount(first, minlength=self.size)[tokens]
@@ -62,8 +67,15 @@ class TripleCounts:
 
     @property
     def lift(self) -> NDArray[np.float64]:
-        """NaN where the text has nothing to say."""
+        """How many times more often the out follows than its bigram rate predicts. NaN where nothing is expected."""
         return self.count / np.where(self.expected > 0, self.expected, np.nan)
+
+
+def _places_of(tokens: Ids, chunk: Ids) -> dict[int, Ids]:
+    """Where each of these tokens occurs, in rising order."""
+    order = np.argsort(chunk, kind="stable")
+    starts, stops = np.searchsorted(chunk[order], [tokens, tokens + 1])
+    return {token: order[start:stop] for token, start, stop in zip(tokens.tolist(), starts, stops, strict=True)}
 
 
 def count_triples(text: Split, triples: Ids, window: int, boundary: int) -> TripleCounts:
@@ -73,10 +85,7 @@ def count_triples(text: Split, triples: Ids, window: int, boundary: int) -> Trip
         rows_of[destination][source].append(row)
     count, contexts, bigrams, totals = np.zeros((4, len(triples)), dtype=np.int64)
     for chunk, lead in text.chunks(overlap=window + 1):
-        order = np.argsort(chunk, kind="stable")
-        named = np.unique(triples[:, :2])
-        starts, stops = np.searchsorted(chunk[order], [named, named + 1])
-        places = {token: order[a:b] for token, a, b in zip(named.tolist(), starts, stops, strict=True)}
+        places = _places_of(np.unique(triples[:, :2]), chunk)
         document_start = np.maximum.accumulate(np.where(chunk == boundary, np.arange(len(chunk)), 0))
         for destination, sources in rows_of.items():
             # The last place of a chunk is counted in the next, where its successor is known.

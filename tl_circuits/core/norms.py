@@ -19,6 +19,7 @@ def centre(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def soft_capped(x: Tensor, cap: float | None) -> Tensor:
+    """Squashed smoothly to lie within plus or minus `cap`. Small values barely move."""
     return x if cap is None else cap * torch.tanh(x / cap)
 
 

@@ -17,7 +17,7 @@ Mask = Bool[Tensor, "#batch seq"]
 
 
 def as_positions(positions: Any) -> slice | list[int] | Mask | None:
-    """One of three forms, or None for every position."""
+    """A slice, a list of indices or a mask, or None for every position."""
     if positions is None or isinstance(positions, slice):
         return None if positions == slice(None) else positions
     try:
@@ -26,7 +26,8 @@ def as_positions(positions: Any) -> slice | list[int] | Mask | None:
         given = torch.zeros(0, device=CPU)
     if given.dtype == torch.bool and given.ndim in (1, 2):
         return torch.atleast_2d(given).clone()
-    if given.numel() == 0 or not all(map(is_integer, indices := given.flatten().tolist())):
+    indices = given.flatten().tolist()
+    if not indices or not all(map(is_integer, indices)):
         raise CircuitsError(f"positions are indices, a slice or a mask of True and False; got {positions!r}.")
     return indices
 

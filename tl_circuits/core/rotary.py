@@ -1,4 +1,7 @@
-"""Rotary positions: each pair of a query's or key's dimensions turns at its own rate."""
+"""Rotary positions: each pair of a query's or key's dimensions is rotated by its position, at its own rate.
+
+A score then depends on how far apart the query and the key are, and not on where they are.
+"""
 
 from dataclasses import dataclass
 
@@ -21,7 +24,7 @@ class Rotary:
     adjacent_pairs: bool
     rates: Float[Tensor, " pair"] | None = None
     table: tuple[Table, Table] | None = None
-    stretch: float = 1.0  # YaRN and LongRoPE also lengthen what they turn. A table has that in it.
+    stretch: float = 1.0  # YaRN and LongRoPE also lengthen what they rotate. A table has that in it.
 
     def _cos_and_sin(self, start: int, count: int, like: Tensor) -> tuple[Table, Table]:
         if self.table is not None and start + count <= len(self.table[0]):
@@ -35,24 +38,27 @@ class Rotary:
         angles = torch.arange(start, start + count, device=like.device)[:, None] * rates
         return (angles.cos() * self.stretch).to(like.dtype), (angles.sin() * self.stretch).to(like.dtype)
 
-    def _turned(self, x: Tensor, cos: Table, sin: Table) -> Tensor:
-        turning, rest = x[..., : self.dims], x[..., self.dims :]
-        a, b = (turning[..., 0::2], turning[..., 1::2]) if self.adjacent_pairs else turning.chunk(2, dim=-1)
+    def _rotated(self, x: Tensor, cos: Table, sin: Table) -> Tensor:
+        paired, rest = x[..., : self.dims], x[..., self.dims :]
+        if self.adjacent_pairs:
+            a, b = paired[..., 0::2], paired[..., 1::2]
+        else:  # Each dimension of the first half is paired with its match in the second.
+            a, b = paired.chunk(2, dim=-1)
         pairs = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1 if self.adjacent_pairs else -2)
         return torch.cat([pairs.flatten(-2), rest], dim=-1)
 
     def rotate(self, x: Float[Tensor, "... seq d_head"], start: int = 0) -> Float[Tensor, "... seq d_head"]:
-        """Turn each row by its position. The first row is at position `start`."""
-        return self._turned(x, *self._cos_and_sin(start, x.shape[-2], x))
+        """Rotate each row by its position. The first row is at position `start`."""
+        return self._rotated(x, *self._cos_and_sin(start, x.shape[-2], x))
 
     def rotate_back(self, x: Float[Tensor, "... seq d_head"]) -> Float[Tensor, "... seq d_head"]:
         """The transpose of `rotate`."""
         cos, sin = self._cos_and_sin(0, x.shape[-2], x)
-        return self._turned(x, cos, -sin)
+        return self._rotated(x, cos, -sin)
 
     def at_offset(self, queries: Float[Tensor, "... d_head"], offset: int) -> Float[Tensor, "... d_head"]:
-        """Queries that meet unturned keys as if those lay `offset` places back."""
+        """Queries that meet unrotated keys as if those lay `offset` places back."""
         if offset == 0 and self.stretch == 1:
             return queries
         cos, sin = self._cos_and_sin(offset, 1, queries)
-        return self._turned(queries, cos * self.stretch, sin * self.stretch)
+        return self._rotated(queries, cos * self.stretch, sin * self.stretch)

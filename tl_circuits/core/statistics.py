@@ -28,7 +28,9 @@ class TokenMean:
         sums, squares, counts = torch.cat(self._parts, dim=-1).to(CPU).double()
         n_tokens, n_rows = counts.sum(-1), (counts > 0).sum(-1)
         mean = sums.sum(-1) / n_tokens
-        over_rows = (sums - mean[..., None] * counts).square().sum(-1) * n_rows / (n_rows - 1) / n_tokens**2
+        # Two estimates of the mean's variance.
+        deviations = sums - mean[..., None] * counts
+        over_rows = deviations.square().sum(-1) * n_rows / (n_rows - 1) / n_tokens**2
         over_tokens = (squares.sum(-1) / n_tokens - mean**2).clamp(min=0) / (n_tokens - 1)
         variance = over_rows.where(n_rows > 1, over_tokens).where(n_tokens > 1, torch.nan)
         return mean, variance.sqrt()

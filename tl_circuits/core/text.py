@@ -13,18 +13,19 @@ def _escape(character: str) -> str:
     return character.encode("unicode_escape").decode("ascii")
 
 
-def _spell(text: str) -> str:
+def _marked(text: str) -> str:
     return "".join(_MARKS.get(character) or _escape(character) for character in text)
 
 
 def visible(token: str) -> str:
-    """A token with its whitespace and control characters spelt out. Not yet escaped for HTML.
+    """A token with its whitespace and control characters made visible. Not yet escaped for HTML.
 
     Indents and rules end in a run of one character, which is counted: `↵␣×7`, `=×32`.
     """
-    if run := _RUN.fullmatch(token):
-        return f"{_spell(run[1])}{_spell(run[2][0])}×{len(run[2])}"
-    return _spell(token) or "∅"
+    if match := _RUN.fullmatch(token):
+        opening, run = match[1], match[2]
+        return f"{_marked(opening)}{_marked(run[0])}×{len(run)}"
+    return _marked(token) or "∅"
 
 
 def printable(message: str) -> str:

@@ -14,7 +14,7 @@ TokensLike = Token | Iterable[Token]
 
 _START_ROLES = ("bos_token_id", "eos_token_id")
 
-# Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards.
+# Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
@@ -56,10 +56,10 @@ class Vocabulary:
             raise CircuitsError(f"start_token={token!r} can't be used. {error}") from None
 
     def text(self, id: int) -> str:
-        """What a token spells. Part of a UTF-8 character is written as `\\xe2`."""
+        """A token's text. Part of a UTF-8 character is written as `\\xe2`."""
         if self.tokenizer is None:
             return str(id)
-        piece = self.tokenizer.convert_ids_to_tokens(id) if id < self._spelt else None
+        piece = self.tokenizer.convert_ids_to_tokens(id) if id < self._n_known else None
         if piece is None:
             return f"<unused {id}>"
         text = self.tokenizer.decode([id], clean_up_tokenization_spaces=False)
@@ -77,7 +77,8 @@ class Vocabulary:
         return [known[id] for id in ids]
 
     @cached_property
-    def _spelt(self) -> int:
+    def _n_known(self) -> int:
+        """How many tokens the tokenizer has. A model may have more."""
         return len(self.tokenizer)
 
     def id(self, token: Any) -> int:
@@ -120,10 +121,10 @@ class Vocabulary:
         ids = self.encode(token)
         if len(ids) == 1 and self.text(ids[0]) == token:
             return self.id(ids[0])
-        spellings = self.texts(range(self.size))
-        if token in spellings:
-            return spellings.index(token)
-        near = difflib.get_close_matches(token, set(spellings), n=5, cutoff=0.5)
+        labels = self.texts(range(self.size))
+        if token in labels:
+            return labels.index(token)
+        near = difflib.get_close_matches(token, set(labels), n=5, cutoff=0.5)
         raise CircuitsError(
             f"{token!r} is not a single token: it splits into {len(ids)} tokens, {self.texts(ids)!r}. "
             + (f"Near tokens: {', '.join(map(repr, near))}. " if near else "")

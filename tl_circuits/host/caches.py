@@ -52,7 +52,8 @@ class Cache:
         if name not in self:
             raise CircuitsError(f"The cache lacks {name!r}. Include it in names_filter, or leave cache= out.")
         value = self._activations[name]
-        value = value if getattr(self._activations, "has_batch_dim", True) else value[None]
+        if not getattr(self._activations, "has_batch_dim", True):
+            value = value[None]
         found, expected = list(_by_position(name, value).shape[:2]), list(self.batch.tokens.shape)
         if found != expected:
             raise CircuitsError(
@@ -60,7 +61,9 @@ class Cache:
                 "Pass the input that the cache was made from."
             )
         value, batch = self.view.take(value[rows]), self.batch[rows]
-        return batch.aligned(batch.aligned(value, 2), 3) if name.endswith("pattern") else batch.aligned(value)
+        if name.endswith("pattern"):  # Both its destinations and its sources are positions.
+            return batch.aligned(batch.aligned(value, dim=2), dim=3)
+        return batch.aligned(value)
 
     def _check(self, names: list[str]) -> None:
         """If the tokens are known to be right, one row tells whether the weights are too."""
@@ -90,8 +93,10 @@ class Cache:
         Training moves every head. So each layer must have a head whose pattern follows from the cached stream, and
         an output that follows from the cached `z`.
         """
-        view, first, verdicts = self.view, slice(None if self.batch.shifts is not None else 1), []
-        kinds, real = ("resid_pre", "pattern", "z", "attn_out"), self.batch.real[first]
+        view, verdicts = self.view, []
+        first = slice(1) if self.batch.shifts is None else slice(None)  # One row will do, but for left padding.
+        real = self.batch.real[first]
+        kinds = ("resid_pre", "pattern", "z", "attn_out")
         names = [[hook_name(kind, layer) for kind in kinds] for layer in range(view.heads.n_layers)]
         if not view.verified >= {"qk", "ov"} or not all(name in self for layer in names for name in layer[:2]):
             return False
@@ -100,7 +105,9 @@ class Cache:
             error, allowed = pattern_errors(
                 attention, self.unchecked(stream, first), self.unchecked(pattern, first), self._rounding
             )
-            verdicts.append(((error <= allowed) | ~real[:, None]).all(2).any(1).all())
+            follows = (error <= allowed) | ~real[:, None]  # [batch, head, seq]
+            head_is_untouched = follows.all(2)
+            verdicts.append(head_is_untouched.any(1).all())
             if z in self and output in self:
                 gathered, written = self.unchecked(z, first).transpose(1, 2), self.unchecked(output, first)
                 verdicts.append(~output_gap(layer, attention, gathered, written, self._rounding, real).fails)

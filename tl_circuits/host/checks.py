@@ -3,6 +3,7 @@
 Each step is checked alone, from the real input to that step, so the first one that differs is the cause.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -40,19 +41,21 @@ class Gap:
 
     def __str__(self) -> str:
         size = self.size.item()
-        if size != size or size == torch.inf:
+        if not math.isfinite(size):
             return f"{self.what} holds NaN or infinity"
         percent = f"{100 * size:,.0f}" if size >= 0.1 else f"{100 * size:.2g}"
         return f"{self.what} differs from what the weights predict, by {percent}%"
 
 
 def first_fault(gaps: Iterable[Gap]) -> Gap | None:
+    """The first gap that is too large. All the verdicts come back from the device in one transfer."""
     gaps = list(gaps)
     verdicts = torch.stack([gap.fails for gap in gaps]).tolist() if gaps else []
     return next((gap for gap, fails in zip(gaps, verdicts, strict=True) if fails), None)
 
 
 def refuse_unless_close(gaps: Iterable[Gap], consequence: str, cause: str = HOOKS_CAUSE) -> None:
+    """Call this once, with the gaps of every piece of a run, so that a GPU waits only once."""
     if fault := first_fault(gaps):
         raise CircuitsError(f"In this run, {fault}, so {consequence}. {cause}")
 
@@ -69,9 +72,11 @@ def vector_gap(
     what: str, ours: Tensor, theirs: Tensor, rounding: float, real: Real = None, summands: Tensor | float = 0.0
 ) -> Gap:
     """Compare [batch, seq, ...] at each position. Where a sum cancels, its error still has its summands' size."""
-    error, length = (x.flatten(2).norm(dim=-1) for x in (ours - theirs, theirs))
+    error = (ours - theirs).flatten(2).norm(dim=-1)
+    length = theirs.flatten(2).norm(dim=-1)
     allowed = max(1e-4, 8 * rounding) * (length + summands) + 1e-9
-    return _worst(what, error, allowed, error / length.maximum(ours.flatten(2).norm(dim=-1)), real)
+    relative_error = error / length.maximum(ours.flatten(2).norm(dim=-1))
+    return _worst(what, error, allowed, relative_error, real)
 
 
 def stream_gap(layer: int, ours: Stream, theirs: Stream, real: Real, largest_score: Tensor) -> Gap:
@@ -94,7 +99,9 @@ def pattern_errors(
     # A score's rounding error grows with the size of its query and key, and an angle's with the position.
     largest = queries.norm(dim=-1) * keys.norm(dim=-1).amax(-1, keepdim=True) / attention.divisor
     angles = FLOAT32_ROUNDING * stream.shape[-2] / 4 if attention.rotary else 0
-    return (ours - theirs).abs_().sum(-1) / 2, 2e-5 + (4 * rounding + angles) * (1 + largest)
+    misplaced = (ours - theirs).abs_().sum(-1) / 2
+    allowed = 2e-5 + (4 * rounding + angles) * (1 + largest)
+    return misplaced, allowed
 
 
 def pattern_gap(
@@ -114,7 +121,7 @@ def pattern_gap(
 
 
 def output_gap(layer: int, attention: Attention, z: Tensor, theirs: Stream, rounding: float, real: Real = None) -> Gap:
-    """`z` is [batch, head, seq, d_head]."""
+    """`z` is what each head gathers, before `W_O`: [batch, head, seq, d_head]."""
     summed = attention.summed(z)
     summands = (z * attention.raw_W_O.norm(dim=-1)[:, None]).norm(dim=(1, 3))
     summands = summands / attention.output_norm.scale(summed)[..., 0]
@@ -128,6 +135,7 @@ def projection_gap(
 ) -> Gap:
     ours = attention.project(kind, attention.norm(seen[hook_name("resid_pre", layer)])).transpose(1, 2)
     theirs = seen[hook_name(kind.lower(), layer)]
-    shared = ours[:, :, :: ours.shape[2] // theirs.shape[2]]
+    group_size = ours.shape[2] // theirs.shape[2]  # With grouped queries, the model shows each shared key once.
+    shared = ours[:, :, ::group_size]
     name = {"Q": "query", "K": "key", "V": "value"}[kind]
     return vector_gap(f"layer {layer}'s {name}", shared, theirs, rounding, real)

@@ -16,7 +16,11 @@ from tl_circuits.host.view import View
 
 
 class Embedding:
-    """One `embedding` option for one model. Layer `n_layers` stands for the unembedding."""
+    """One `embedding` option for one model. Layer `n_layers` stands for the unembedding.
+
+    "plain" is `W_E` as it is. "normed" divides each row by its own size, as a reader's norm would. "mlp0" first adds
+    what the first MLP makes of the token. "auto" is "mlp0" for a layer that comes after that MLP, and else "normed".
+    """
 
     def __init__(self, view: View, option: str = "auto") -> None:
         check_choice("embedding", option, ("auto", "plain", "normed", "mlp0"))
@@ -45,7 +49,9 @@ class Embedding:
         kind = self.kind(layer)
         if kind == "plain":
             return self.view.written(stream)
-        return self.view.first_norm.bare(stream + self._first_mlp(stream) if kind == "mlp0" else stream)
+        if kind == "mlp0":
+            stream = stream + self._first_mlp(stream)
+        return self.view.first_norm.bare(stream)
 
     def rows(self, ids: Int[Tensor, "..."] | slice, layer: int) -> Float[Tensor, "... d_model"]:
         return self.seen(self.view.token_stream(ids), layer)

@@ -41,7 +41,7 @@ def local_window(config: Any, layer: int) -> int | None:
     return None
 
 
-def turns_adjacent_pairs(config: Any) -> bool:
+def rotates_adjacent_pairs(config: Any) -> bool:
     """For the families where the bridge's config leaves this out."""
     return _kind(config) in ("gptj", "codegen", "cohere")
 

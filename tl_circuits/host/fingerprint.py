@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tl_circuits.host.library import Model
+
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def _summary(value: Any, depth: int = 2) -> Any:
+    """Plain values as they are, containers to this depth, and anything else by its identity."""
     if isinstance(value, _PLAIN):
-        return value if value == value else "NaN"
+        return value if value == value else "NaN"  # NaN would never equal an earlier summary.
     if isinstance(value, dict) and depth:
         return [(key, _summary(item, depth - 1)) for key, item in value.items()]
     if isinstance(value, list | tuple | set) and depth:
@@ -40,11 +43,12 @@ def _settings(module: nn.Module) -> Iterator[Any]:
             yield name, _summary(state[name], depth=1 if keeps_scratch else 2)
 
 
-def _checksum(tensor: Tensor) -> Tensor:
+def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
+    """The sum of the tensor's bits, read as whole numbers."""
     whole_numbers = _SAME_SIZE.get(tensor.element_size())
     if whole_numbers is None or tensor.is_meta or tensor.is_quantized:
-        return torch.zeros((), dtype=torch.int64, device="cpu")
-    return tensor.detach().view(whole_numbers).sum(dtype=whole_numbers).long()
+        return torch.zeros((), dtype=torch.int64, device=device)
+    return tensor.detach().view(whole_numbers).sum(dtype=whole_numbers).to(device, torch.int64)
 
 
 def _is_of_attention(name: str) -> bool:
@@ -57,20 +61,21 @@ class Fingerprint:
     checksums: dict[str, int]
 
     @classmethod
-    def of(cls, model: Any, config: Any, *, attention_only: bool = False) -> "Fingerprint":
+    def of(cls, model: Model, config: Any, *, attention_only: bool = False) -> "Fingerprint":
         """Reading every weight takes longer than some analyses of the attention weights, which need only those."""
         settings = [_summary(vars(options), depth=3) for options in (model.cfg, config) if options is not None]
         settings.append(len(nn.modules.module._global_forward_hooks))
-        names, sums, device = [], list[Tensor](), model.W_E.device
+        sums: dict[str, Tensor] = {}
+        device = model.W_E.device
         for path, module in model.named_modules():
             settings.extend(_settings(module))
             if attention_only and not _is_of_attention(path):
                 continue
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None:
-                    names.append(f"{path}.{name} {tensor.dtype}")
-                    sums.append(_checksum(tensor).to(device))
-        return cls(settings, dict(zip(names, torch.stack(sums).tolist() if sums else [], strict=True)))
+                    sums[f"{path}.{name} {tensor.dtype}"] = _checksum(tensor, device)
+        checksums = torch.stack(list(sums.values())).tolist() if sums else []  # One transfer for the whole model.
+        return cls(settings, dict(zip(sums, checksums, strict=True)))
 
     def is_part_of(self, earlier: "Fingerprint") -> bool:
         return self.settings == earlier.settings and self.checksums.items() <= earlier.checksums.items()

@@ -17,7 +17,7 @@ from tl_circuits.host.hooks import suspended
 from tl_circuits.host.provenance import provenance
 from tl_circuits.host.view import View
 
-_LARGE_VOCABULARY = 10_000  # Smaller vocabularies are fitted to their text, and have no glitch tokens.
+_LARGE_VOCABULARY = 10_000  # Smaller vocabularies are fitted to their text, and have no untrained tokens.
 _NEVER_PREDICTED = 0.05  # Of the median token's probability.
 
 
@@ -58,7 +58,8 @@ class Frequencies:
         if limit is not None:
             check_count("max_vocabulary", limit)
         ids = (self.p > 0).nonzero()[:, 0]
-        return ids[self.p[ids].argsort(descending=True, stable=True)[:limit]].sort().values
+        ranking = self.p[ids].argsort(descending=True, stable=True)
+        return ids[ranking[:limit]].sort().values
 
 
 def frequencies(view: View, corpus: Corpus | None = None) -> Frequencies:
@@ -128,7 +129,7 @@ def _predicted(view: View) -> Float[Tensor, " vocab"]:
     pool = ordinary_tokens(view)
     tokens = pool[torch.randint(len(pool), (8, min(32, view.n_ctx)), generator=generator(0), device=CPU)]
     tokens[:, 0] = view.vocabulary.start
-    # Half precision can move the logits by whole nats.
+    # Half precision can move the logits by 1 or more.
     with suspended(view.model), view.in_float32():
         logits = view.run(tokens.to(view.device))
     p = view.take(logits).softmax(-1).mean((0, 1))

@@ -109,12 +109,12 @@ def _in_other_threads(function: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def suspended(model: Any) -> Iterator[None]:
     """The bare model: our own probes must neither trigger the user's hooks nor feel them."""
-    saved = [
-        (point._forward_hooks, handle.hook.id, point._forward_hooks[handle.hook.id])
-        for point in model.modules()
-        for handle in vars(point).get("fwd_hooks", ())
-        if handle.hook.id in point._forward_hooks
-    ]
+    saved = []
+    for point in model.modules():
+        for handle in vars(point).get("fwd_hooks", ()):
+            functions, key = point._forward_hooks, handle.hook.id
+            if key in functions:
+                saved.append((functions, key, functions[key]))
 
     def restore() -> None:
         for functions, key, function in saved:

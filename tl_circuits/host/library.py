@@ -6,10 +6,14 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from transformer_lens import FactoredMatrix, HookedTransformer
+    from transformer_lens import FactoredMatrix, HookedTransformer, HookedTransformerConfig
+    from transformer_lens.config import TransformerBridgeConfig
     from transformer_lens.model_bridge import TransformerBridge
+    from transformers import PreTrainedTokenizerBase
 
     Model: TypeAlias = HookedTransformer | TransformerBridge
+    Config: TypeAlias = HookedTransformerConfig | TransformerBridgeConfig
+    Tokenizer: TypeAlias = PreTrainedTokenizerBase
 
     class CircuitMatrix(FactoredMatrix):
         conventions: dict[str, Any]
@@ -17,10 +21,20 @@ if TYPE_CHECKING:
 
 else:
     Model = nn.Module  # No version of TransformerLens has a base class for both.
+    Config = Tokenizer = object
 
     @runtime_checkable
     class CircuitMatrix(Protocol):
-        """TransformerLens's `FactoredMatrix`, the product of `A` and `B`, with the choices behind it."""
+        """TransformerLens's `FactoredMatrix`: a large matrix that is kept as the product of two thin ones, `A @ B`.
+
+        `.AB` multiplies it out. `.conventions` has the choices behind it, and `.notes` what it leaves out.
+
+        Example:
+            >>> import tl_circuits as tlc
+            >>> circuit = tlc.ov_circuit(tlc.load("mini-1l"), "L0H0")
+            >>> isinstance(circuit, tlc.CircuitMatrix), circuit.A.shape, circuit.B.shape
+            (True, torch.Size([4096, 16]), torch.Size([16, 4096]))
+        """
 
         A: Tensor
         B: Tensor
@@ -66,11 +80,12 @@ def factored(left: Tensor, right: Tensor, notes: tuple[str, ...], **conventions:
     return matrix
 
 
-def is_bridge(model: Any) -> bool:
+def is_bridge(model: Model) -> bool:
     return any(cls.__name__ == "TransformerBridge" for cls in type(model).__mro__)
 
 
-def is_native(model: Any) -> bool:
+def is_native(model: Model) -> bool:
+    """Whether this is a bridge around TransformerLens's own model, rather than around a Hugging Face one."""
     return is_bridge(model) and type(model.original_model).__name__ == "NativeModel"
 
 
@@ -81,4 +96,6 @@ def unwrap(module: Any) -> Any:
 
 def uncompiled_model(model: Any) -> Any:
     """The model inside what `torch.compile` returns."""
-    return vars(model).get("_modules", {}).get("_orig_mod", model) if hasattr(model, "__dict__") else model
+    if not isinstance(model, nn.Module):
+        return model
+    return model._modules.get("_orig_mod", model)

@@ -11,13 +11,12 @@ import torch
 
 from tl_circuits.core.atomic import PENDING
 from tl_circuits.core.devices import choose_device, choose_dtype
-from tl_circuits.core.errors import CircuitsError, is_integer
+from tl_circuits.core.errors import CircuitsError, first_line, is_integer
 from tl_circuits.host import families, library
+from tl_circuits.host.library import Model
 from tl_circuits.host.own_files import CHECKPOINT_FOLDER, CONFIG, JOB, WEIGHTS
 from tl_circuits.host.storage import open_saved
 from tl_circuits.host.tokenizer import BUNDLED
-
-BUNDLED_NAMES = ("mini-0l", "mini-1l", "mini-2l")
 
 
 def load(
@@ -26,43 +25,71 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     revision: str | int | None = None,
-) -> Any:
-    """`"mini-0l"`, `"mini-1l"`, `"mini-2l"`, a saved folder, or any name that TransformerLens loads.
+) -> Model:
+    """Open a bundled model, a saved folder, or any model that TransformerLens loads.
 
-    The model goes to `device`, by default a CUDA GPU if there is one. `dtype`, such as `"bfloat16"`, is its
-    precision: by default float32, or what it was saved in. `revision` is a branch, tag or commit on the
-    Hugging Face Hub, such as Pythia's `"step1000"`, or the number of a published training step.
+    The bundled models are attention-only, with 0, 1 and 2 layers, and need no download. `mini-0l`, `mini-1l` and
+    `mini-2l` are the smallest. `code-0l`, `code-1l` and `code-2l` were trained on source code alone.
+
+    Args:
+        name: A bundled model, a folder that `save` or `train` wrote, or a name such as `"gpt2"`.
+        device: Where the model goes. By default a CUDA GPU if there is one, and otherwise the CPU.
+        dtype: Its precision: `"float32"`, `"float64"`, `"float16"`, `"bfloat16"`, or that `torch.dtype`. By default
+            float32, or what it was saved in.
+        revision: A branch, tag or commit on the Hugging Face Hub, such as Pythia's `"step1000"`, or the number of a
+            published training step.
+
+    Returns:
+        An ordinary TransformerLens model: a `TransformerBridge`, or before version 4 usually a `HookedTransformer`.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> model.cfg.n_layers, model.cfg.n_heads
+        (2, 8)
+        >>> model("for name in names").shape[-1]  # A logit for each token of the vocabulary.
+        4096
     """
     if not isinstance(name, str | Path):
         raise CircuitsError(f"load takes a model's name or folder; got {type(name).__name__}.")
     chosen, path = choose_device(device), Path(name).expanduser()
     precision = None if dtype is None else choose_dtype(dtype)
-    _check_revision(revision, name, is_local=name in BUNDLED_NAMES or path.is_dir())
-    if name in BUNDLED_NAMES:
+    is_bundled = name in bundled_names()
+    _check_revision(revision, name, is_local=is_bundled or path.is_dir())
+    if is_bundled:
         return _converted(open_saved(BUNDLED / name, chosen), precision)
     if path.is_dir() and not _is_hugging_face_folder(path):
         _check_finished(path)
         return _converted(open_saved(path, chosen), precision)
-    advice = f"Give one of {', '.join(BUNDLED_NAMES)}, a saved folder, or a name that TransformerLens loads."
-    is_local = isinstance(name, Path) or path.is_absolute() or str(name).startswith((".", "~", "mini-"))
-    if path.is_file() or (is_local and not path.is_dir()):
+    advice = f"Give one of {', '.join(bundled_names())}, a saved folder, or a name that TransformerLens loads."
+    if path.is_file() or (_looks_local(name) and not path.is_dir()):
         raise CircuitsError(f"There is no model or folder named {str(name)!r}. {advice}")
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*HookedTransformer.*deprecated")
             return _pretrained(str(name), chosen, precision or torch.float32, revision)
     except Exception as error:  # The Hub's client alone has a dozen kinds.
-        reason = (str(error).splitlines() or [type(error).__name__])[0][:200]
+        reason = first_line(error)[:200]
         if revision is not None:
             advice = f"Check that it has the revision {revision!r}."
         raise CircuitsError(f"TransformerLens cannot load {str(name)!r}: {reason} {advice}") from error
 
 
+def bundled_names() -> list[str]:
+    return sorted(config.parent.name for config in BUNDLED.glob(f"*/{CONFIG}"))
+
+
+def _looks_local(name: str | Path) -> bool:
+    """Whether this is a path, or a slip for a bundled model such as `mini-9l`, and so not worth asking the Hub for."""
+    if isinstance(name, Path) or Path(name).is_absolute() or name.startswith((".", "~")):
+        return True
+    prefixes = tuple(bundled.partition("-")[0] + "-" for bundled in bundled_names())
+    return "/" not in name and name.startswith(prefixes)
+
+
 def names_many_steps(name: str, *, is_repeated: bool) -> bool:
     """Whether a name that is given for a training step means that step of a published model."""
-    if name in BUNDLED_NAMES or Path(name).exists():
-        return False
-    if Path(name).is_absolute() or name.startswith((".", "~")):
+    if name in bundled_names() or _looks_local(name) or Path(name).exists():
         return False
     return is_repeated or "revision" in families.step_option(name, 0)
 
@@ -89,7 +116,7 @@ def _check_revision(revision: Any, name: str | Path, *, is_local: bool) -> None:
         raise CircuitsError(f"{name} is not on the Hub, so it has no revision {revision!r}. Leave revision out.")
 
 
-def _converted(model: Any, dtype: torch.dtype | None) -> Any:
+def _converted(model: Model, dtype: torch.dtype | None) -> Model:
     if dtype is None:
         return model
     with redirect_stdout(io.StringIO()):  # TransformerLens announces each conversion.
@@ -101,7 +128,7 @@ def _is_hugging_face_folder(folder: Path) -> bool:
     return not (folder / WEIGHTS).exists() and config.is_file() and b'"model_type"' in config.read_bytes()
 
 
-def _pretrained(name: str, device: torch.device, dtype: torch.dtype, revision: str | int | None) -> Any:
+def _pretrained(name: str, device: torch.device, dtype: torch.dtype, revision: str | int | None) -> Model:
     options: dict[str, Any] = {"dtype": dtype}
     if isinstance(revision, str):
         options["revision"] = revision

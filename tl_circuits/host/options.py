@@ -55,6 +55,7 @@ def check_options(extras: Iterable[str], options: Mapping[str, Any], usual: Iter
     for name in extras:
         if name not in defaults:
             raise CircuitsError(f"Unknown option {name!r}. The usual ones are {', '.join(sorted(usual))}.")
-        is_used = not builds if name in _OF_STARTING_WEIGHTS else _takes_effect(name, options)
+        # We draw a model's starting weights ourselves, so options for those count only in a config.
+        is_used = (not builds) if name in _OF_STARTING_WEIGHTS else _takes_effect(name, options)
         if options[name] != defaults[name] and not is_used:
             raise CircuitsError(f"This model would silently ignore {name}={options[name]!r}. Leave it out.")

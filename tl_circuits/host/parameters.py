@@ -1,7 +1,6 @@
-"""An attention-only host model as an `Architecture` and named weights, and back."""
+"""An attention-only TransformerLens model as an `Architecture` and named weights, and back."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,21 +9,23 @@ from tl_circuits.core.architecture import Architecture, Weights
 from tl_circuits.core.attention import Attention
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.rotary import Rotary
-from tl_circuits.host.adapters.base import norm_parameters
+from tl_circuits.host.adapters.base import norm_parameters, stored_weight
+from tl_circuits.host.library import Model
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.view import View
 
 
-def live_weight(model: Any, name: str) -> Tensor:
+def live_weight(model: Model, name: str) -> Tensor:
     """The model's own storage for a weight, to read or to copy into."""
     *path, kind = name.split(".")
     owner = model.blocks[int(path[1])] if path[0] == "blocks" else model
     if path[-1].startswith("ln"):
-        parameter = norm_parameters(getattr(owner, path[-1]))[kind == "b"]
+        gain, bias = norm_parameters(getattr(owner, path[-1]))
+        parameter = bias if kind == "b" else gain
         assert parameter is not None
         return parameter
-    if path[-1] == "attn":  # With grouped queries, HookedTransformer's public name is an expanded copy.
-        return getattr(owner.attn, f"_{kind}" if f"_{kind}" in owner.attn._parameters else kind)
+    if path[-1] == "attn":
+        return stored_weight(owner.attn, kind)
     return model.pos_embed.W_pos if kind == "W_pos" else getattr(model, kind)
 
 
@@ -46,7 +47,7 @@ def _unsupported_option(view: View, layers: list[Attention]) -> str:
     return " or ".join(options)
 
 
-def architecture_of(model: Any, action: str) -> Architecture:
+def architecture_of(model: Model, action: str) -> Architecture:
     view = View(model)
     if view.has_mlps:
         raise CircuitsError(f"{action} takes attention-only models, and {view.name} has MLPs.")
@@ -54,16 +55,21 @@ def architecture_of(model: Any, action: str) -> Architecture:
     cfg, norm, layers = view.cfg, view.first_norm, view.attention_layers()
     if option := _unsupported_option(view, layers):
         raise CircuitsError(f"{action} does not support {option}. Build the model without it.")
-    divisors = {layer.divisor for layer in layers}
+    divisor = layers[0].divisor if layers else math.sqrt(cfg.d_head)
     is_rotary = view.positions == "rotary"
     norm_type = ("LN" if norm.centres else "RMS") + ("Pre" if norm.gain is None else "")
     return Architecture(
-        *(cfg.n_layers, view.d_model, cfg.n_heads, cfg.d_head, cfg.n_ctx, view.vocabulary.size),
+        n_layers=cfg.n_layers,
+        d_model=view.d_model,
+        n_heads=cfg.n_heads,
+        d_head=cfg.d_head,
+        n_ctx=cfg.n_ctx,
+        d_vocab=view.vocabulary.size,
         normalization_type=None if norm.eps is None else norm_type,
         positional_embedding_type=view.positions,
         n_key_value_heads=cfg.n_key_value_heads,
         eps=cfg.eps,
-        attn_scale=next((d for d in divisors if not math.isclose(d, math.sqrt(cfg.d_head))), None),
+        attn_scale=None if math.isclose(divisor, math.sqrt(cfg.d_head)) else divisor,
         final_rms=norm.centres and not view.final_norm.centres,
         rotary_dim=(cfg.rotary_dim or cfg.d_head) if is_rotary else None,
         rotary_base=cfg.rotary_base if is_rotary else 10000,
@@ -74,14 +80,14 @@ def architecture_of(model: Any, action: str) -> Architecture:
     )
 
 
-def weights_of(model: Any, architecture: Architecture) -> Weights:
+def weights_of(model: Model, architecture: Architecture) -> Weights:
     return {
         name: live_weight(model, name).detach().clone(memory_format=torch.contiguous_format)
         for name in architecture.shapes()
     }
 
 
-def set_weights(model: Any, weights: Weights) -> None:
+def set_weights(model: Model, weights: Weights) -> None:
     with torch.no_grad():
         for name, weight in weights.items():
             live_weight(model, name).copy_(weight)

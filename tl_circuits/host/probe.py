@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tl_circuits.core.attention import for_every_head
 from tl_circuits.core.devices import CPU, generator
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, first_line
 from tl_circuits.host import families
 from tl_circuits.host.checks import (
     FLOAT32_ROUNDING,
@@ -32,6 +32,7 @@ Part = Literal["heads", "qk", "ov", "embed", "unembed", "mlp", "neurons"]
 PARTS: tuple[Part, ...] = ("heads", "qk", "ov", "embed", "unembed", "mlp", "neurons")
 
 _ACTIVATIONS = ("resid_pre", "q", "k", "v", "pattern", "z", "attn_out", "mlp_out", "resid_post")
+_OUTSIDE_THE_LAYERS = {"embed": "its embedding", "unembed": "its unembedding"}
 _UNREADABLE = (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError, StopIteration)
 
 
@@ -54,7 +55,7 @@ def _observe(view: View, tokens: Tensor) -> _Activations:
 
 
 class _Probe:
-    """Each method gives the gaps of one part, for one layer."""
+    """Each method gives the gaps of one part, for one layer: how far the real run is from our reading."""
 
     def __init__(self, view: View, length: int) -> None:
         tokens = torch.randint(view.vocabulary.size, (1, length), generator=generator(0), device=CPU)
@@ -87,7 +88,8 @@ class _Probe:
         yield vector_gap(f"what layer {layer}'s heads gather", gathered, z, FLOAT32_ROUNDING)
         yield output_gap(layer, attention, z.transpose(1, 2), output, FLOAT32_ROUNDING)
         after = self._get("resid_pre", layer) + output
-        after = after + self._get("mlp_out", layer) if self.view.has_mlps else after
+        if self.view.has_mlps:
+            after = after + self._get("mlp_out", layer)
         is_last = layer + 1 == self.view.heads.n_layers
         theirs = self._get("resid_post", layer) if is_last else self._get("resid_pre", layer + 1)
         yield vector_gap(f"the stream after layer {layer}", after, theirs, FLOAT32_ROUNDING)
@@ -95,7 +97,8 @@ class _Probe:
     def mlp(self, layer: int, as_neurons: bool = False) -> Iterator[Gap]:
         if self.view.has_mlps:
             stream = self._get("resid_pre", layer)
-            stream = stream if self.view.wiring.parallel else stream + self._get("attn_out", layer)
+            if not self.view.wiring.parallel:
+                stream = stream + self._get("attn_out", layer)
             ours = self.view.adapter.mlp(layer, as_neurons=as_neurons)(stream)
             yield vector_gap(f"layer {layer}'s MLP output", ours, self._get("mlp_out", layer), FLOAT32_ROUNDING)
 
@@ -115,7 +118,7 @@ class _Probe:
 
     def fault(self, part: Part) -> str | None:
         gaps_of: Callable[[int], Iterator[Gap]] = getattr(self, part)
-        n_layers = 1 if part in ("embed", "unembed") else self.view.heads.n_layers
+        n_layers = 1 if part in _OUTSIDE_THE_LAYERS else self.view.heads.n_layers
         gaps: list[Gap] = []
         for layer in range(n_layers):
             try:
@@ -123,14 +126,14 @@ class _Probe:
             except torch.OutOfMemoryError:
                 raise
             except _UNREADABLE as error:
-                where = f"layer {layer}" if part not in ("embed", "unembed") else f"its {part}ding"
-                return f"{where} is not built as a transformer's usually is ({_first_line(error)})"
+                where = _OUTSIDE_THE_LAYERS.get(part, f"layer {layer}")
+                return f"{where} is not built as a transformer's usually is ({_briefly(error)})"
         fault = first_fault(gaps)
         return None if fault is None else str(fault)
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0][:160].rstrip(".")
+def _briefly(error: Exception) -> str:
+    return first_line(error)[:160].rstrip(".")
 
 
 def _unsupported(view: View) -> str | None:
@@ -145,9 +148,12 @@ def _unsupported(view: View) -> str | None:
 
 
 def _check_finite(view: View) -> None:
-    weights = {n: p for n, p in view.model.named_parameters() if p.dtype.itemsize > 1 and not p.is_meta and p.numel()}
-    verdicts = [torch.stack(torch.aminmax(p.detach())).isfinite().all().to(view.device) for p in weights.values()]
-    for name, is_finite in zip(weights, torch.stack(verdicts).tolist(), strict=True):
+    verdicts = {}
+    for name, weight in view.model.named_parameters():
+        if weight.dtype.itemsize > 1 and not weight.is_meta and weight.numel():
+            extremes = torch.stack(torch.aminmax(weight.detach()))  # NaN or infinity shows in one of these two.
+            verdicts[name] = extremes.isfinite().all().to(view.device)
+    for name, is_finite in zip(verdicts, torch.stack(list(verdicts.values())).tolist(), strict=True):
         if not is_finite:
             name = name.replace("._original_component", "")
             raise CircuitsError(f"{view.name} has NaN or infinite weights, in {name}. Load or initialise it again.")
@@ -162,8 +168,10 @@ def find_faults(view: View, length: int) -> dict[Part, str]:
     except torch.OutOfMemoryError:
         raise
     except _UNREADABLE as error:
-        return dict.fromkeys(PARTS, unsupported or f"its own forward pass fails ({_first_line(error)})")
-    faults = {"heads": probe.fault("heads"), "neurons": unsupported or probe.fault("neurons")}
-    faults |= {part: unsupported or probe.fault(part) for part in ("qk", "ov", "embed", "unembed")}
-    faults["mlp"] = faults["neurons"] and (unsupported or probe.fault("mlp"))
-    return {part: fault for part in PARTS if (fault := faults[part])}
+        return dict.fromkeys(PARTS, unsupported or f"its own forward pass fails ({_briefly(error)})")
+    faults: dict[Part, str | None] = {"heads": probe.fault("heads")}  # The one part that reads no weights.
+    for part in ("neurons", "qk", "ov", "embed", "unembed"):
+        faults[part] = unsupported or probe.fault(part)
+    if faults["neurons"]:  # An MLP that we can't read as neurons may still be run as it is.
+        faults["mlp"] = unsupported or probe.fault("mlp")
+    return {part: fault for part, fault in faults.items() if fault}

@@ -22,13 +22,18 @@ _NORMED = "ln_final.hook_normalized"
 
 def check_pass_fits(view: View, length: int) -> None:
     """A layer holds its scores, its mask and its pattern at once, and each is as large as the square of the length."""
-    n_bytes = 5 * view.heads.n_heads * length**2 * view.dtype.itemsize * min(view.heads.n_layers, 1)
+    if view.heads.n_layers == 0:
+        return
+    n_bytes = 5 * view.heads.n_heads * length**2 * view.dtype.itemsize
     check_fits(f"Attention over {length:,} tokens", n_bytes, view.device, "Shorten the input, or split it into a list.")
 
 
 class Run:
+    """`entire` is the whole input, and `batch` is the rows of it that this piece has."""
+
     def __init__(self, view: View, batch: Batch, cache: Cache | None = None, rows: slice = slice(None)) -> None:
-        self.view, self.entire, self.batch, self.cache, self.rows = view, batch, batch[rows], cache, rows
+        self.view, self.cache, self.rows = view, cache, rows
+        self.entire, self.batch = batch, batch[rows]
         self.rounding = rounding_of(view.raw_W_E.dtype)
 
     @classmethod
@@ -94,11 +99,8 @@ class Run:
         if self.cache is None:
             if not self.output_is_hooked:
                 return []
-            return [
-                vector_gap(
-                    "the vector of logits", view.unembedding.of_stream(final), self.own_logits(), self.rounding, real
-                )
-            ]
+            ours = view.unembedding.of_stream(final)
+            return [vector_gap("the vector of logits", ours, self.own_logits(), self.rounding, real)]
         if _NORMED not in self.cache:
             return []
         # TransformerLens 2 shows the norm's output after the gain and bias, and later versions before.

@@ -11,13 +11,14 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from tl_circuits.core.architecture import Architecture
+from tl_circuits.core.architecture import Architecture, Weights
 from tl_circuits.core.atomic import create_folder, finish_replacing, read_current, replace_files
 from tl_circuits.core.devices import CPU, check_fits
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.locking import LOCK, holds, locked
 from tl_circuits.host import own_files
 from tl_circuits.host.build import build
+from tl_circuits.host.library import Model
 from tl_circuits.host.own_files import CONFIG, COUNTS, FORMAT, SIGNATURE, TOKENIZER, WEIGHTS
 from tl_circuits.host.parameters import architecture_of, weights_of
 from tl_circuits.host.provenance import Provenance, provenance, set_provenance
@@ -29,11 +30,27 @@ _WAIT = 3  # Seconds in which another save may finish.
 _READ_ATTEMPTS = 10
 
 
-def save(model: Any, folder: str | Path, *, overwrite: bool = False) -> Path:
-    """Write an attention-only model, its tokenizer and its token counts to a folder that any host opens.
+def save(model: Model, folder: str | Path, *, overwrite: bool = False) -> Path:
+    """Write an attention-only model, its tokenizer and its token counts to a folder.
 
-    A folder that is not empty needs `overwrite=True`, which replaces a model saved there and touches no other
-    file. Whenever the process is killed, the folder holds the whole old model or the whole new one.
+    `load` opens the folder on any supported TransformerLens version. It holds only JSON and safetensors, so opening
+    it runs no code. Whenever the process is killed, the folder has the whole old model or the whole new one.
+
+    Args:
+        model: An attention-only TransformerLens model.
+        folder: Where to write it. It is made if need be.
+        overwrite: Needed for a folder that is not empty. It replaces a model saved there, and touches no other file.
+
+    Returns:
+        The folder's path.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> folder = tlc.save(tlc.attn_only(1, d_vocab=12, n_ctx=8), "my-model")
+        >>> sorted(path.name for path in folder.iterdir())
+        ['config.json', 'weights.safetensors']
+        >>> tlc.load(folder).cfg.d_vocab
+        12
     """
     if not isinstance(folder, str | os.PathLike):
         raise CircuitsError(f"save takes a model and then a folder's path; got {type(folder).__name__}.")
@@ -60,7 +77,7 @@ def save(model: Any, folder: str | Path, *, overwrite: bool = False) -> Path:
     return folder
 
 
-def _files_of(model: Any) -> dict[str, bytes]:
+def _files_of(model: Model) -> dict[str, bytes]:
     architecture = architecture_of(model, "save")
     check_fits("Saving this model", 3 * architecture.n_bytes, CPU, "Free some memory, and save it again.")
     known, tokenizer = provenance(model), tokenizer_of(model)
@@ -120,36 +137,51 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
                 raise
 
 
-def open_saved(folder: Path, device: torch.device) -> Any:
+def _read_weights(config: dict[str, Any], files: dict[str, bytes]) -> tuple[Architecture, Weights]:
+    weights = safetensors.torch.load(files[WEIGHTS])
+    try:
+        architecture = Architecture(**config["architecture"])
+    except CircuitsError as error:  # Here a bad option means a damaged file, and not a user's mistake.
+        raise ValueError(error) from None
+    shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+    if architecture.n_layers > len(weights) or shapes != architecture.shapes():
+        raise ValueError(f"{WEIGHTS} does not have the shapes that {CONFIG} describes")
+    return architecture, weights
+
+
+def _read_provenance(name: str, config: dict[str, Any], files: dict[str, bytes], d_vocab: int) -> Provenance:
+    counts = safetensors.torch.load(files[COUNTS])["counts"] if COUNTS in files else None
+    start = config["start_token"] if config["format_version"] > 1 else None
+    if start is not None and not (is_integer(start) and 0 <= start < d_vocab):
+        raise ValueError(f"its start token is {start!r}")
+    return Provenance(name, counts, training=dict(config["training"]), start_token=start)
+
+
+def _damage(error: Exception) -> str:
+    """What is wrong with a folder, from the error that reading it gave."""
+    if isinstance(error, FileNotFoundError):
+        return f"{Path(error.filename).name} is missing"
+    if isinstance(error, KeyError):
+        return f"{CONFIG} lacks {error}"
+    if isinstance(error, json.JSONDecodeError):
+        return f"{CONFIG} is not valid JSON"
+    return str(error).rstrip(".")
+
+
+def open_saved(folder: Path, device: torch.device) -> Model:
     if (folder / WEIGHTS).is_file():
         size = (folder / WEIGHTS).stat().st_size
         check_fits(f"Reading the model in {folder}", 2 * size, CPU, "Open it on a machine with more memory.")
     try:
         config, files = _read_files(folder)
-        weights = safetensors.torch.load(files[WEIGHTS])
-        try:
-            architecture = Architecture(**config["architecture"])
-        except CircuitsError as error:
-            raise ValueError(error) from None
-        shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
-        if architecture.n_layers > len(weights) or shapes != architecture.shapes():
-            raise ValueError(f"{WEIGHTS} does not have the shapes that {CONFIG} describes")
+        architecture, weights = _read_weights(config, files)
         tokenizer = assemble(files[TOKENIZER].decode(), config["special_tokens"]) if TOKENIZER in files else None
-        counts = safetensors.torch.load(files[COUNTS])["counts"] if COUNTS in files else None
-        start = config["start_token"] if config["format_version"] > 1 else None
-        if start is not None and not (is_integer(start) and 0 <= start < architecture.d_vocab):
-            raise ValueError(f"its start token is {start!r}")
-        known = Provenance(folder.resolve().name, counts, training=dict(config["training"]), start_token=start)
+        known = _read_provenance(folder.resolve().name, config, files, architecture.d_vocab)
     except CircuitsError:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        reason = {
-            FileNotFoundError: f"{Path(getattr(error, 'filename', '')).name} is missing",
-            KeyError: f"{CONFIG} lacks {error}",
-            json.JSONDecodeError: f"{CONFIG} is not valid JSON",
-        }.get(type(error), str(error).rstrip("."))
         raise CircuitsError(
-            f"{folder} is damaged or is not a saved model: {reason}. Copy it or save it again."
+            f"{folder} is damaged or is not a saved model: {_damage(error)}. Copy it or save it again."
         ) from error
     model = build(architecture, weights, tokenizer, device)
     set_provenance(model, known)

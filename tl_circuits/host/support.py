@@ -1,12 +1,15 @@
-"""Which analyses a model can be given. A verdict stands only while the model's fingerprint does."""
+"""Which analyses a model can be given.
+
+`probe.py` finds which parts of a model work as we read them. Its verdict is kept until the model's fingerprint changes.
+"""
 
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.host.borrowing import borrowed
 from tl_circuits.host.fingerprint import Fingerprint
+from tl_circuits.host.library import Model
 from tl_circuits.host.probe import PARTS, Part, find_faults
 from tl_circuits.host.view import View
 
@@ -22,12 +25,12 @@ class _Verdict:
     faults: dict[Part, str]
 
 
-_VERDICTS: WeakKeyDictionary[Any, _Verdict] = WeakKeyDictionary()
+_VERDICTS: WeakKeyDictionary[Model, _Verdict] = WeakKeyDictionary()
 
 
 def _faults(view: View, parts: tuple[Part, ...], length: int) -> dict[Part, str]:
     model, config, known = view.model, view.adapter.config, _VERDICTS.get(view.model)
-    length = min(view.n_ctx, _LONGEST_PROBE, max(length, _PROBE_LENGTH))
+    length = min(max(length, _PROBE_LENGTH), _LONGEST_PROBE, view.n_ctx)
     # A refusal is never taken from memory, in case the user has mended the model in a way that we can't see.
     if known and known.length >= length and not known.faults.keys() & set(parts):
         attention_only = bool(parts) and set(parts) <= {"qk", "ov"}
@@ -54,7 +57,7 @@ def _likely_cause(view: View, fault: str) -> str:
     return "An unmerged LoRA adapter or a replaced module is a common cause; else its architecture is not supported."
 
 
-def read(model: Any, *parts: Part, length: int = 0) -> View:
+def read(model: Model, *parts: Part, length: int = 0) -> View:
     """A view of `model`, refused unless these parts of it work as we read them, on inputs of this length."""
     view = View(model)
     faults = _faults(view, parts, length)
@@ -74,7 +77,7 @@ def require(view: View, *parts: Part) -> None:
         view.verified = read(view.model, *parts).verified
 
 
-def read_linear(model: Any, analysis: str) -> View:
+def read_linear(model: Model, analysis: str) -> View:
     """A view of a model that is linear once its patterns and norm scales are frozen."""
     if View(model).has_mlps:
         raise CircuitsError(

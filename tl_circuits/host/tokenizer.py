@@ -1,18 +1,21 @@
-"""Tokenizers in the one form that every host accepts."""
+"""Tokenizers in the one form that every TransformerLens version accepts."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, first_line
+from tl_circuits.host.library import Model, Tokenizer
 from tl_circuits.host.provenance import provenance
 
 START = "<|endoftext|>"
 BUNDLED = Path(__file__).parent.parent / "bundled"
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
+TokenizerSource: TypeAlias = str | Path | Tokenizer | Model
 
-def tokenizer_of(model: Any) -> Any:
+
+def tokenizer_of(model: Model) -> Tokenizer | None:
     return provenance(model).tokenizer if model.tokenizer is None else model.tokenizer
 
 
@@ -29,23 +32,24 @@ def describe(tokenizer: Any) -> tuple[str, dict[str, str]]:
     return json.dumps(definition, separators=(",", ":")), roles
 
 
-def assemble(definition: str, roles: dict[str, str]) -> Any:
-    from tokenizers import Tokenizer
+def assemble(definition: str, roles: dict[str, str]) -> Tokenizer:
+    """The reverse of `describe`."""
+    import tokenizers
     from transformers import PreTrainedTokenizerFast
 
     start = roles.get("bos_token") or roles.get("eos_token") or START
     return PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(definition),
+        tokenizer_object=tokenizers.Tokenizer.from_str(definition),
         **{"bos_token": start, "eos_token": start, "pad_token": start, **roles},
-        # Without these two, hosts try to reload the tokenizer by name.
+        # Without these two, TransformerLens tries to reload the tokenizer by name.
         name_or_path="",
         add_bos_token=True,
         clean_up_tokenization_spaces=False,
     )
 
 
-def own_tokenizer(source: Any) -> Any:
-    """A private copy, since hosts alter the tokenizer that they are given.
+def own_tokenizer(source: TokenizerSource) -> Tokenizer:
+    """A private copy, since TransformerLens alters the tokenizer that it is given.
 
     `source` is a tokenizer, a model, a `tokenizer.json`, a saved or bundled model, or a name on the Hub.
     """
@@ -58,7 +62,7 @@ def own_tokenizer(source: Any) -> Any:
     return assemble(*describe(source))
 
 
-def _named(name: str | Path) -> Any:
+def _named(name: str | Path) -> Tokenizer:
     from transformers import AutoTokenizer
 
     path = next((p for p in (BUNDLED / name, Path(name).expanduser()) if p.exists()), None)
@@ -71,6 +75,6 @@ def _named(name: str | Path) -> Any:
         return assemble(*describe(AutoTokenizer.from_pretrained(str(path or name))))
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise CircuitsError(
-            f"Cannot load the tokenizer {str(name)!r}: {str(error).splitlines()[0]} "
+            f"Cannot load the tokenizer {str(name)!r}: {first_line(error)} "
             "Give a tokenizer.json, a model's folder, or a name on the Hugging Face Hub."
         ) from error

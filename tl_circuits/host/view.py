@@ -26,7 +26,7 @@ from tl_circuits.core.vocabulary import Token, Vocabulary
 from tl_circuits.host import families
 from tl_circuits.host.adapters import adapter_for
 from tl_circuits.host.hooks import record
-from tl_circuits.host.library import uncompiled_model
+from tl_circuits.host.library import Model, uncompiled_model
 from tl_circuits.host.provenance import provenance
 from tl_circuits.host.tokenizer import tokenizer_of
 
@@ -34,7 +34,7 @@ from tl_circuits.host.tokenizer import tokenizer_of
 class View:
     """With `differentiable`, the weights keep their link to the model's parameters, so gradients reach them."""
 
-    def __init__(self, model: Any, *, differentiable: bool = False) -> None:
+    def __init__(self, model: Model, *, differentiable: bool = False) -> None:
         model = uncompiled_model(model)
         if not all(hasattr(model, name) for name in ("cfg", "hook_dict", "modules")):
             raise CircuitsError(
@@ -47,7 +47,8 @@ class View:
         self.n_ctx: int = self.cfg.n_ctx
         self.raw_W_E: Tensor = model.W_E.detach()
         self.d_model = self.raw_W_E.shape[1]
-        self.device, self.dtype = device, dtype = self.raw_W_E.device, working_dtype(self.raw_W_E.dtype)
+        device, dtype = self.raw_W_E.device, working_dtype(self.raw_W_E.dtype)
+        self.device, self.dtype = device, dtype
         self.vocabulary = Vocabulary(len(self.raw_W_E), tokenizer_of(model), provenance(model).start_token)
         self.has_mlps: bool = self.cfg.n_layers > 0 and not self.cfg.attn_only
         self.wiring = Wiring(self.heads, self.has_mlps, bool(self.cfg.parallel_attn_mlp))
@@ -135,7 +136,7 @@ class View:
         return self.adapter.unembedding(self.model.W_U.detach().to(self.device))
 
     def written(self, x: Stream) -> Stream:
-        """What the embedding or a head writes, as a processed model would hold it."""
+        """What the embedding or a head writes, as a model with centred weights would hold it."""
         return centre(x) if self.adapter.centres_writers else x
 
     def token_stream(self, ids: Int[Tensor, "..."] | slice) -> Float[Tensor, "... d_model"]:

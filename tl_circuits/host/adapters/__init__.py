@@ -1,17 +1,16 @@
 """Private: one adapter for each class of TransformerLens model. Each yields the same plain blocks."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
 from tl_circuits.host.adapters.base import Adapter
 from tl_circuits.host.adapters.bridges import HuggingFaceAdapter, NativeAdapter
 from tl_circuits.host.adapters.hooked import HookedAdapter
-from tl_circuits.host.library import is_bridge, is_native
+from tl_circuits.host.library import Model, is_bridge, is_native
 
 
-def adapter_for(model: Any, take: Callable[[Tensor], Tensor]) -> Adapter:
+def adapter_for(model: Model, take: Callable[[Tensor], Tensor]) -> Adapter:
     if not is_bridge(model):
         return HookedAdapter(model, take)
     return NativeAdapter(model, take) if is_native(model) else HuggingFaceAdapter(model, take)

@@ -16,15 +16,26 @@ from tl_circuits.core.norms import Norm, Stream
 from tl_circuits.core.rotary import Rotary
 from tl_circuits.core.unembedding import Unembedding
 from tl_circuits.host.hooks import Place, suspended
-from tl_circuits.host.library import unwrap
+from tl_circuits.host.library import Model, unwrap
 
 
 def first_attribute(owner: Any, *names: str) -> Any:
-    return next((value for name in names if (value := getattr(owner, name, None)) is not None), None)
+    """The first of these attributes that is set. Each library has its own name for the same thing."""
+    for name in names:
+        if (value := getattr(owner, name, None)) is not None:
+            return value
+    return None
 
 
 def norm_parameters(module: Any) -> tuple[Tensor | None, Tensor | None]:
+    """Its gain and its bias."""
     return first_attribute(unwrap(module), "w", "weight"), first_attribute(unwrap(module), "b", "bias")
+
+
+def stored_weight(attention: Any, name: str) -> Any:
+    """The module's own tensor, if it has one. With grouped queries, `HookedTransformer`'s public name is a copy."""
+    private = f"_{name}"
+    return getattr(attention, private if private in attention._parameters else name, None)
 
 
 def soft_cap(value: float | None) -> float | None:
@@ -41,7 +52,7 @@ def rotary_from_tables(cos: Tensor, sin: Tensor, base: float, adjacent_pairs: bo
 class Adapter(ABC):
     """`take` brings each tensor to the working device and precision."""
 
-    def __init__(self, model: Any, take: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, model: Model, take: Callable[[Tensor], Tensor]) -> None:
         self.model, self.cfg, self.take = model, model.cfg, take
         self.config: Any = None  # Hugging Face's own.
 
@@ -105,7 +116,8 @@ class Adapter(ABC):
         if gain is not None and self.adds_one_to_gain(module):
             gain = gain + 1
         eps = first_attribute(inner, "eps", "variance_epsilon")
-        return Norm("RMS" not in type(inner).__name__, self.cfg.eps if eps is None else eps, gain, bias)
+        centres = "RMS" not in type(inner).__name__
+        return Norm(centres, self.cfg.eps if eps is None else eps, gain, bias)
 
     @cached_property
     def final_norm(self) -> Norm:
@@ -131,24 +143,21 @@ class Adapter(ABC):
         """ALiBi's slopes halve evenly from head to head. Heads beyond a power of two take the steps between."""
         if self.cfg.positional_embedding_type != "alibi":
             return None
-        power = 2 ** (self.cfg.n_heads.bit_length() - 1)
-        steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * (self.cfg.n_heads - power), 2)]
-        return like.new_tensor([2 ** (-4 * step / power) for step in steps])
+        power = 2 ** (self.cfg.n_heads.bit_length() - 1)  # The largest power of two that the heads reach.
+        heads = torch.arange(self.cfg.n_heads, dtype=like.dtype, device=like.device)
+        steps = torch.where(heads < power, heads + 1, heads - power + 0.5)
+        return 2 ** (-8 * steps / power)
 
     def _output_norm(self, layer: int, name: str) -> Norm:
         norm = self.norm(getattr(self.model.blocks[layer], name, None))
         multiplier = self.output_multiplier()
         return norm if multiplier == 1 else norm.times(multiplier, like=self.take(self.model.W_E[0]))
 
-    def _stored(self, attention: Any, name: str) -> Tensor | None:
-        """With grouped queries, `HookedTransformer`'s public name is an expanded copy."""
-        return getattr(attention, f"_{name}" if f"_{name}" in attention._parameters else name, None)
-
     def _projection(self, attention: Any, kind: str, norm: Norm) -> Projection:
-        weight = self.take_optional(self._stored(attention, f"W_{kind}"))
+        weight = self.take_optional(stored_weight(attention, f"W_{kind}"))
         if weight is None:
             raise AttributeError(f"its attention has no W_{kind}")
-        bias = self.take_optional(self._stored(attention, f"b_{kind}"))
+        bias = self.take_optional(stored_weight(attention, f"b_{kind}"))
         bias = weight.new_zeros(len(weight), weight.shape[2]) if bias is None else bias
         head_norm = self.norm(getattr(attention, f"{kind.lower()}_norm", None)) if kind != "V" else Norm()
         return Projection(weight, bias, self.cfg.n_heads, norm, head_norm)

@@ -15,7 +15,7 @@ from tl_circuits.core.rotary import Rotary
 from tl_circuits.host import families
 from tl_circuits.host.adapters.base import Adapter, first_attribute, rotary_from_tables, soft_cap
 from tl_circuits.host.hooks import Place
-from tl_circuits.host.library import unwrap
+from tl_circuits.host.library import Model, unwrap
 
 _ACTIVATION_NAMES = ("act", "act_fn", "activation_fn", "gelu_impl")
 
@@ -62,7 +62,7 @@ class NativeAdapter(_BridgeAdapter):
 
 
 class HuggingFaceAdapter(_BridgeAdapter):
-    def __init__(self, model: Any, take: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, model: Model, take: Callable[[Tensor], Tensor]) -> None:
         super().__init__(model, take)
         config = getattr(model.original_model, "config", None)
         self.config = getattr(config, "text_config", None) or config
@@ -80,7 +80,7 @@ class HuggingFaceAdapter(_BridgeAdapter):
         attention = self._inner_attention(layer)
         if not getattr(attention, "use_rope", True):
             return None
-        adjacent = self.cfg.rotary_adjacent_pairs or families.turns_adjacent_pairs(self.config)
+        adjacent = self.cfg.rotary_adjacent_pairs or families.rotates_adjacent_pairs(self.config)
         if (table := getattr(attention, "embed_positions", None)) is not None:
             sin, cos = self.take(table).chunk(2, dim=-1)
             return rotary_from_tables(cos, sin, 10000, adjacent)
@@ -91,7 +91,8 @@ class HuggingFaceAdapter(_BridgeAdapter):
         prefix = "" if hasattr(module, "inv_freq") else f"{self._layer_type(layer)}_"
         # Some swap `inv_freq` for another on a very long input. A run that long fails its check.
         changes_with_length = getattr(module, "rope_type", None) in ("dynamic", "longrope")
-        rates = self.take(getattr(module, f"{prefix}original_inv_freq" if changes_with_length else f"{prefix}inv_freq"))
+        name = "original_inv_freq" if changes_with_length else "inv_freq"
+        rates = self.take(getattr(module, prefix + name))
         stretch = float(getattr(module, f"{prefix}attention_scaling", 1.0))
         return Rotary(2 * len(rates), 10000, adjacent, rates, stretch=stretch)
 
