@@ -28,15 +28,15 @@ from tl_circuits.results.circuit_table import CircuitTable
 from tl_circuits.results.effects import NodeEffects, Patching
 from tl_circuits.results.expansion import Expansion
 from tl_circuits.results.findings import (
-    History,
     InContextScore,
     InductionCircuit,
     PositivityPlane,
-    Reproduction,
     ResidualSubspaces,
     TermImportance,
 )
 from tl_circuits.results.graphs import Circuit, Curve, Graph, NeuronEffects, PathEffects
+from tl_circuits.results.history import History
+from tl_circuits.results.reproduction import Reproduction
 from tl_circuits.results.scores import Composition, PositionPreferences, Scores, TokenPairs
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.results.tables import Bigrams, CopyingScores, SkipTrigramBugs, SkipTrigrams, Table

@@ -8,7 +8,7 @@ import pandas as pd
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.heads import Head, HeadGrid
 from tl_circuits.pictures import charts, paper
-from tl_circuits.results.base import Ranking, Summary, ranked_by
+from tl_circuits.results.base import Summary
 from tl_circuits.results.differences import check_shapes, frame_difference
 from tl_circuits.results.scores import Scores
 from tl_circuits.results.tables import Table
@@ -107,52 +107,4 @@ class ResidualSubspaces(Table):
         title = "Singular values of the embedding and unembedding"
         return charts.lines(
             self.spectra["dimension"], {"share of the largest": series}, title=title, x_title="dimension"
-        )
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class History(Table):
-    """A row for each measurement of a training run; `tensor` is the held-out loss, which `by=` ranks."""
-
-    def _ranked_by(self, by: Ranking) -> pd.DataFrame:
-        return ranked_by(self._frame, "held_out_loss", by)
-
-    def _shown(self) -> pd.DataFrame:
-        return self._frame.iloc[::-1].dropna(axis=1, how="all")
-
-    def plot(self) -> Any:
-        """The phase change shows as a jump in the induction score."""
-        wanted = {
-            "loss (nats)": ("loss", "held_out_loss"),
-            "accuracy": ("held_out_accuracy",),
-            "best head's score": ("previous_token", "induction", "positivity"),
-            "in context (nats)": ("second_copy_gain", "in_context_score"),
-        }
-        measured = self._frame.dropna(axis=1, how="all")
-        panels = {
-            unit: {name.replace("_", " "): measured[name] for name in names if name in measured}
-            for unit, names in wanted.items()
-        }
-        drawn = {unit: series for unit, series in panels.items() if series}
-        return charts.lines(self._frame["step"], drawn, title=self.title, x_title="step")
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Reproduction(Table):
-    """The paper's findings, measured afresh. It is true if all of them hold."""
-
-    def __bool__(self) -> bool:
-        return bool(self._frame["holds"].all())
-
-    def _difference(self, other: Any) -> dict[str, Any]:
-        raise CircuitsError("Verdicts have no difference. Compare the two .df, or subtract the analyses behind them.")
-
-    def _preview(self) -> tuple[pd.DataFrame, list[str]]:
-        return self._frame, self._remarks()
-
-    def __repr__(self) -> str:
-        entry = "{verdict}  {claim}\n       paper: {paper}\n       ours:  {ours}\n       bar:   {bar}"
-        rows = self._frame.to_dict("records")
-        return "\n".join(
-            [*(entry.format(verdict="holds" if row["holds"] else "FAILS", **row) for row in rows), self.title]
         )

@@ -161,6 +161,7 @@ class SkipTrigramBugs(Table):
     cost_error: float
     control_cost: float
     control_error: float
+    random_costs: tuple[float, ...] = ()  # Of random sets of as many uncrossed triples, if they were asked for.
 
     def _shown(self) -> pd.DataFrame:
         columns = ["head", "source", "destination", "out", "cost", "count", "contexts", "true_destination", "true_out"]

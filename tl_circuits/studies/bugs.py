@@ -1,48 +1,41 @@
-"""Skip-trigram bugs, and what they cost.
+"""Skip-trigram bugs.
 
 A head stores `f(source, destination) * g(source, out)`. If it boosts `keep ... in -> mind` and
-`keep ... at -> bay`, it must also boost `keep ... in -> bay`.
+`keep ... at -> bay`, it must also boost `keep ... in -> bay`. Among the triples that a head boosts, one is
 
-A boosted triple is *true* if the training text has it three standard deviations more often than the bigram
-rate predicts. It is a *bug* if its destination and its out each belong to a true triple of that source, and
-yet the text has it at no more than half the bigram rate, and at under a tenth of the rate
-of the true triple with that out.
+- *true* if the training text has it three standard deviations more often than the bigram rate predicts;
+- *rarely seen* if the text has it no more than half as often as that, which may be never;
+- *crossed* if its destination and its out each belong to a true triple of that source.
 
-Its *cost* is the fall in held-out loss when the head's direct contribution from that source to that out's
-logit is removed at that destination, with all else unchanged.
+A *bug* is crossed and rarely seen, and the text has had the chance to contradict it: at the rate of the true triple
+with its out, it would occur `min_count` times or more, and it occurs under a tenth as often as that.
 """
-
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from tl_circuits.core.batch import Batch
 from tl_circuits.core.corpus import Corpus, as_corpus, divide
-from tl_circuits.core.devices import CPU, vocabulary_tiles
 from tl_circuits.core.errors import CircuitsError, check_count
-from tl_circuits.core.heads import HeadsLike, parse_head
+from tl_circuits.core.heads import HeadsLike
 from tl_circuits.core.ngrams import TripleCounts
-from tl_circuits.core.norms import soft_capped
-from tl_circuits.core.statistics import TokenMean
 from tl_circuits.core.vocabulary import Token, TokensLike
 from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.checks import output_gap, refuse_unless_close
 from tl_circuits.host.frequencies import check_predictable
-from tl_circuits.host.hooks import hook_name
+from tl_circuits.host.library import Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import EVERY_PART, read
-from tl_circuits.host.view import View
 from tl_circuits.results.tables import SkipTrigramBugs, columns_of
-from tl_circuits.weights.skip_trigrams import ROLES, TRIPLE_LABEL, counted, search
+from tl_circuits.studies.bug_costs import Costs, costs
+from tl_circuits.weights.skip_trigrams import TRIPLE_LABEL, counted, search
+
+_MOST_UNCROSSED = 4096  # Random sets are drawn from a sample of this many, since each must be costed.
+_WORKING_COLUMNS = ["row", "rate", "true", "rare", "destination_rate", "destination_row", "out_rate", "out_row"]
 
 
-def _crossed(table: pd.DataFrame, counts: TripleCounts, min_count: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The bugs, and the true triples that force them."""
+def _boosted(table: pd.DataFrame, counts: TripleCounts, min_count: int) -> pd.DataFrame:
+    """The triples that a head boosts, with what the text says of each."""
     deviation = np.sqrt(counts.expected * (1 - counts.bigram_rate))
     table = table.drop(columns=["effect", "kind", "logit_effect"], errors="ignore").assign(
         count=counts.count,
@@ -50,97 +43,45 @@ def _crossed(table: pd.DataFrame, counts: TripleCounts, min_count: int) -> tuple
         lift=counts.lift,
         rate=counts.count / np.maximum(counts.contexts, 1),
         true=(counts.count >= min_count) & (counts.count > counts.expected + 3 * deviation),
-        unhelped=counts.count <= counts.expected / 2,
+        rare=(counts.contexts >= min_count) & (counts.count <= counts.expected / 2),
     )
-    table = table[(table["qk"] > 0) & (table["ov"] > 0)].reset_index(names="row")
-    true, bugs = table[table["true"]].sort_values("rate", ascending=False), table[table["unhelped"]]
-    for shared, other in (("destination", "out"), ("out", "destination")):
-        keys = ["head", "source_id", f"{shared}_id"]
-        partner = true.drop_duplicates(keys)[[*keys, other, f"{other}_id", "rate", "row"]]
-        names = {
-            other: f"true_{other}",
-            f"{other}_id": f"true_{other}_id",
-            "rate": f"{shared}_rate",
-            "row": f"{shared}_row",
-        }
-        bugs = bugs.merge(partner.rename(columns=names), on=keys)
-    bugs = bugs[bugs["rate"] < bugs["out_rate"] / 10]
+    return table[(table["qk"] > 0) & (table["ov"] > 0)].reset_index(names="row")
+
+
+def _with_partner(triples: pd.DataFrame, true: pd.DataFrame, shared: str, other: str) -> pd.DataFrame:
+    """The triples that share their head, source and one more token with a true one, beside the likeliest such."""
+    keys = ["head", "source_id", f"{shared}_id"]
+    partners = true.sort_values("rate", ascending=False).drop_duplicates(keys)
+    names = {
+        other: f"true_{other}",
+        f"{other}_id": f"true_{other}_id",
+        "rate": f"{shared}_rate",
+        "row": f"{shared}_row",
+    }
+    merged = triples.merge(partners[[*keys, *names]].rename(columns=names), on=keys)
+    return merged[[*triples.columns, *names.values()]]  # Some pandas reorder an empty merge.
+
+
+def _classified(boosted: pd.DataFrame, min_count: int) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """The bugs, the true triples that force them, and the rarely seen triples that are not crossed."""
+    true, rare = boosted[boosted["true"]], boosted[boosted["rare"]]
+    crossed = _with_partner(rare, true, shared="destination", other="out")
+    crossed = _with_partner(crossed, true, shared="out", other="destination")
+    count_if_true = crossed["contexts"] * crossed["out_rate"]
+    is_contradicted = (count_if_true >= min_count) & (crossed["count"] < count_if_true / 10)
+    bugs = crossed.assign(count_if_true=count_if_true)[is_contradicted]
     forcing = true[true["row"].isin([*bugs["destination_row"], *bugs["out_row"]])]
-    internal = ["row", "rate", "true", "unhelped", "destination_rate", "destination_row", "out_rate", "out_row"]
-    bugs = bugs[[*table.columns, *bugs.columns.drop(table.columns)]]  # Some pandas reorder an empty merge.
-    return bugs.drop(columns=internal).sort_values("head", kind="stable"), forcing.sort_values("head", kind="stable")
+    uncrossed = rare[~rare["row"].isin(crossed["row"])]
+    return bugs.drop(columns=_WORKING_COLUMNS), forcing, uncrossed
 
 
-class _Repair:
-    """Takes triples, sorted by head, out of the logits."""
-
-    def __init__(self, view: View, triples: pd.DataFrame) -> None:
-        ids = torch.tensor(triples[[f"{role}_id" for role in ROLES]].to_numpy(int), device=CPU).to(view.device)
-        self.sources, self.destinations, self.outs = ids.T
-        self.cap = view.unembedding.soft_cap
-        directions = view.unembedding.directions(self.outs) - view.unembedding.mean_direction
-        self.heads = []
-        for name, rows in triples.groupby("head").indices.items():
-            (layer, head), part = parse_head(name), slice(rows[0], rows[-1] + 1)
-            attention = view.attention(layer)
-            reader = attention.V.W[head] @ (attention.W_O[head] @ directions[part].T)
-            self.heads.append((layer, head, part, reader))
-
-    def boosts(
-        self, tokens: Tensor, patterns: dict[int, Tensor], scaled: dict[int, Tensor]
-    ) -> Float[Tensor, "n triple"]:
-        """What each triple adds to its out's logit at each position, before the final norm's scale."""
-        boosts = []
-        for layer, head, part, reader in self.heads:
-            moved = scaled[layer] @ reader * (tokens[..., None] == self.sources[part])
-            boosts.append(patterns[layer][:, head].tril(-1) @ moved * (tokens[..., None] == self.destinations[part]))
-        return torch.cat(boosts, -1)[:, :-1].flatten(0, 1)
-
-    def savings(self, uncapped: Tensor, log_p: Tensor, targets: Tensor, boosts: Tensor) -> tuple[Tensor, Tensor]:
-        """The fall in loss at each position with all triples repaired, and in total for each alone."""
-        repaired = soft_capped(uncapped.index_add(1, self.outs, -boosts), self.cap)
-        together = cross_entropy(repaired, targets, reduction="none")
-        if self.cap is not None:
-            own = uncapped[:, self.outs]
-            boosts = soft_capped(own, self.cap) - soft_capped(own - boosts, self.cap)
-        alone = (log_p[:, self.outs].exp() * (-boosts).expm1()).clamp(min=-1 + 1e-7).log1p()
-        alone += boosts * (targets[:, None] == self.outs)
-        return -log_p.gather(1, targets[:, None])[:, 0] - together, -alone.sum(0)
-
-
-def _costs(run: Run, bugs: pd.DataFrame, forcing: pd.DataFrame) -> tuple[Tensor, Tensor, Tensor]:
-    """The joint costs of the bugs and of the control, their errors, and each bug's own cost."""
-    view, repairs, joint = run.view, [_Repair(run.view, bugs), _Repair(run.view, forcing)], TokenMean()
-    layers = {layer: view.attention(layer) for layer, *_ in repairs[0].heads}
-    names = [hook_name(kind, layer) for layer in layers for kind in ("pattern", "resid_pre", "attn_out")]
-    last, each, gaps = hook_name("resid_post", view.heads.n_layers - 1), view.unembedding.b.new_zeros(len(bugs)), []
-    for piece in run.pieces("Costing bugs"):
-        seen, patterns, scaled = piece.named([*names, last]), {}, {}
-        for layer, attention in layers.items():
-            pattern, stream, output = (seen[hook_name(kind, layer)] for kind in ("pattern", "resid_pre", "attn_out"))
-            z = pattern @ attention.project("V", attention.norm(stream))
-            gaps.append(output_gap(layer, attention, z, output, run.rounding))
-            patterns[layer] = pattern / attention.output_norm.scale(attention.summed(z))[:, None]
-            scaled[layer] = stream / attention.norm.scale(stream)
-        gaps += piece.output_gaps(seen[last])
-        final, targets = seen[last][:, :-1].flatten(0, 1), piece.batch.targets.flatten()
-        scale = view.final_norm.scale(final)
-        boosts = [repair.boosts(piece.batch.tokens, patterns, scaled) / scale for repair in repairs]
-        saved = final.new_empty(2, len(final))
-        for part in vocabulary_tiles(len(final), view.vocabulary.size, view.device):
-            uncapped = view.unembedding.uncapped(final[part] / scale[part])
-            log_p = soft_capped(uncapped, view.unembedding.soft_cap).log_softmax(1)
-            saved[0, part], alone = repairs[0].savings(uncapped, log_p, targets[part], boosts[0][part])
-            saved[1, part] = repairs[1].savings(uncapped, log_p, targets[part], boosts[1][part])[0]
-            each += alone
-        joint.add(saved.view(2, *piece.batch.targets.shape), piece.batch.predicts)
-    refuse_unless_close(gaps, "the costs would be wrong")
-    return *joint.result(), each / run.batch.predicts.sum()
+def _by_head(triples: pd.DataFrame) -> pd.DataFrame:
+    return triples.sort_values("head", kind="stable")
 
 
 @analysis
 def skip_trigram_bugs(
-    model: Any,
+    model: Model,
     corpus: Corpus | Tensor,
     *,
     heads: HeadsLike | None = None,
@@ -152,41 +93,83 @@ def skip_trigram_bugs(
     max_tokens: int = 50_000,
     max_vocabulary: int | None = None,
     start_token: Token | None = None,
+    n_random_sets: int = 0,
+    seed: int = 0,
 ) -> SkipTrigramBugs:
-    """The crossed triples that heads must boost and the corpus contradicts, with their cost in nats a token.
+    """The skip-trigrams that a head can't help boosting although the text contradicts them, and what they cost.
 
     A row `source ... destination -> out` is forced by `source ... destination -> true_out` and
     `source ... true_destination -> out`. The search covers what `skip_trigrams` lists for the same options,
-    by default in layer 0, so the total is for those bugs alone. A true triple must occur `min_count` times.
-    Bugs are found in the corpus's training part, and costed on up to `max_tokens` of its held-out part.
-    `start_token` is as in `skip_trigrams`.
+    so the total is for those bugs alone.
+
+    Args:
+        model: A TransformerLens model.
+        corpus: Text, as a `Corpus` or flat ids. Bugs are found in its training part, and costed on its held-out part.
+        heads: The heads to search. By default, those of layer 0.
+        sources: The source tokens to search. By default, each head's `n_sources` strongest.
+        k: How many destinations, and how many outs, are tried for each source.
+        n_sources: How many sources are searched for each head, if none are given.
+        min_count: How often a true triple must occur, and a bug would have, for the text to count as evidence.
+        window: How far before its destination a source may be. By default, the model's context.
+        max_tokens: The most held-out tokens on which to measure the costs.
+        max_vocabulary: Search only this many of the commonest tokens.
+        start_token: The token that opens every input, for a model that has no tokenizer to name one.
+        n_random_sets: How many sets to draw of as many boosted, rarely seen triples that are not crossed.
+        seed: Chooses those sets.
+
+    Returns:
+        `SkipTrigramBugs`. `.tensor` [bug] is each one's cost: the fall in loss, in nats a token, when it alone is
+        repaired. `.cost` is for all together, and `.control_cost` for the true triples that force them. Repairing any
+        boosted triple that never occurs lowers the loss, so compare `.tensor.sum()` with `.random_costs`.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-1l")
+        >>> corpus = tlc.read_corpus(["def f(self):\\n    return self\\n" * 40], tokenizer=model)
+        >>> bugs = tlc.skip_trigram_bugs(model, corpus, heads="L0H6", sources="def")
+        >>> {"source", "destination", "out", "cost"} <= set(bugs.df.columns)
+        True
     """
     view = read(model, *EVERY_PART).starting_with(start_token)
     view.heads.need_layers(1, "skip_trigram_bugs")
     check_count("min_count", min_count)
     check_count("max_tokens", max_tokens)
+    check_count("n_random_sets", n_random_sets, minimum=0)
+    check_count("seed", seed, minimum=0)
     text = as_corpus(corpus, view.vocabulary)
     check_predictable(view, text, "skip_trigram_bugs")
     training, held_out = divide(text)
     if len(held_out) < 2:
         raise CircuitsError(f"The corpus is too small to hold text out: it has {len(text)} tokens. Add more.")
+
     heads = view.heads.all()[: view.heads.n_heads] if heads is None else heads
     table = search(view, heads, (sources, None, None), text, k=k, n_sources=n_sources, max_vocabulary=max_vocabulary)
-    bugs, forcing = _crossed(table.df, counted(view, table.df, training, window), min_count)
-    costs, errors, each = torch.zeros(2, device=CPU), torch.zeros(2, device=CPU), table.tensor.new_zeros(0)
+    boosted = _boosted(table.df, counted(view, table.df, training, window), min_count)
+    bugs, forcing, uncrossed = map(_by_head, _classified(boosted, min_count))
+
+    of_bugs = of_forcing = Costs(0.0, 0.0, table.tensor.new_zeros(0))
+    random_costs: tuple[float, ...] = ()
     if len(bugs):
+        random, sets = np.random.default_rng(seed), [bugs, forcing]
+        if n_random_sets and len(uncrossed):
+            sets.append(_by_head(uncrossed.sample(min(len(uncrossed), _MOST_UNCROSSED), random_state=random)))
         rows = held_out.rows(min(view.n_ctx, 128), view.vocabulary.start, max_tokens)
-        costs, errors, each = _costs(Run.of(view, Batch.unpadded(rows)), bugs, forcing)
-    frame = bugs.assign(cost=each.cpu().numpy()).sort_values("cost", ascending=False, ignore_index=True)
+        of_bugs, of_forcing, *of_uncrossed = costs(Run.of(view, Batch.unpadded(rows)), sets)
+        if of_uncrossed:
+            each = of_uncrossed[0].each.cpu().numpy()
+            random_costs = tuple(float(random.choice(each, len(bugs)).sum()) for _ in range(n_random_sets))
+
+    frame = bugs.assign(cost=of_bugs.each.cpu().numpy()).sort_values("cost", ascending=False, ignore_index=True)
     return SkipTrigramBugs(
         title="Skip-trigram bugs",
-        tensor=columns_of(frame, "cost", each),
-        cost=float(costs[0]),
-        cost_error=float(errors[0]),
-        control_cost=float(costs[1]),
-        control_error=float(errors[1]),
+        tensor=columns_of(frame, "cost", of_bugs.each),
+        cost=of_bugs.together,
+        cost_error=of_bugs.standard_error,
+        control_cost=of_forcing.together,
+        control_error=of_forcing.standard_error,
+        random_costs=random_costs,
         conventions=table.conventions,
-        notes=table.notes + ("No skip-trigram bugs were found among these sources.",) * (len(bugs) == 0),
+        notes=table.notes if len(bugs) else (*table.notes, "No skip-trigram bugs were found among these sources."),
         _frame=frame,
         _value="cost",
         _unit="cost (nats a token)",

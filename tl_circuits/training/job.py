@@ -16,7 +16,7 @@ from tl_circuits.host.build import attn_only, attn_only_config
 from tl_circuits.host.own_files import JOB, STATE
 from tl_circuits.host.storage import check_version
 from tl_circuits.host.tokenizer import assemble, describe
-from tl_circuits.results.findings import History
+from tl_circuits.results.history import History
 from tl_circuits.training import code_recipe
 from tl_circuits.training.folder import RunFolder
 from tl_circuits.training.processes import joined, own_device
@@ -70,6 +70,12 @@ def _stored(path: Path, given: Options) -> Options:
                 f"This run was started with {name}={options[name]!r}, not {given[name]!r}. Leave that out."
             )
     return dict(job, options=options | given)
+
+
+def started_with(path: Path) -> Options | None:
+    """The options of the run in this folder, if the command line has begun one."""
+    folder = RunFolder(path)
+    return _stored(folder.checkpoint / JOB, {})["options"] if folder.has(JOB) else None
 
 
 def _with_recipe(given: Options) -> Options:

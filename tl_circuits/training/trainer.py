@@ -21,7 +21,7 @@ from tl_circuits.host.library import Model
 from tl_circuits.host.parameters import architecture_of
 from tl_circuits.host.storage import save
 from tl_circuits.host.view import View
-from tl_circuits.results.findings import History
+from tl_circuits.results.history import History
 from tl_circuits.results.tables import columns_of
 from tl_circuits.training.folder import RunFolder
 from tl_circuits.training.limits import check_disk, check_memory
