@@ -1,10 +1,13 @@
+import gc
+import importlib
 import os
 import signal
 import threading
 
 import pytest
+import stand_in
 import torch
-from models import DEVICES, HOSTS
+from models import GPUS, HOSTS
 
 import tl_circuits as tlc
 
@@ -12,9 +15,25 @@ os.environ["TQDM_DISABLE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 if threading.current_thread() is threading.main_thread():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
-if "PYTEST_XDIST_WORKER" in os.environ:
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+if IS_WORKER:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)  # Before pytest-xdist reads its options.
+def pytest_cmdline_main(config):
+    """Use up to four cores, unless files are named or `-n` is given."""
+    options = config.option
+    if not IS_WORKER and getattr(options, "numprocesses", 0) is None and not options.file_or_dir:
+        options.numprocesses, options.maxprocesses = "auto", 4
+
+
+def pytest_collection_finish():
+    """The libraries hold a million objects for good, and every full garbage collection would walk them all."""
+    if IS_WORKER:
+        importlib.import_module("transformer_lens")
+    gc.freeze()
 
 
 @pytest.fixture(params=HOSTS)
@@ -23,10 +42,31 @@ def host(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "cuda", "mps"])
+@pytest.hookimpl(trylast=True)  # After pytest has grouped the tests by their fixtures.
+def pytest_collection_modifyitems(items):
+    """Registering the stand-in device can't be undone, so its tests come last."""
+    items[:] = sorted(items, key=lambda item: item.get_closest_marker("stand_in") is not None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("stand_in"):
+        if not stand_in.IS_POSSIBLE:
+            pytest.skip("this PyTorch is too old for a device written in Python")
+        stand_in.register()
+
+
+SECOND_DEVICES = [pytest.param(stand_in.NAME, marks=pytest.mark.stand_in)]
+SECOND_DEVICES += [pytest.param(name, marks=pytest.mark.gpu) for name in GPUS]
+
+
+@pytest.fixture(params=SECOND_DEVICES)
+def second_device(request):
+    """The stand-in device, and each kind of GPU that this machine has."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", *SECOND_DEVICES])
 def device(request):
-    if request.param not in DEVICES:
-        pytest.skip(f"this machine has no {request.param} device")
     return request.param
 
 
