@@ -8,8 +8,8 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import torch
-from harness import compared, main, measure, race
-from tasks import PUBLISHED_HEADS, agreement, indirect_object
+from harness import compared, main, measure, race, ratio
+from tasks import FULL_SIZE, PUBLISHED_HEADS, agreement, indirect_object
 from torch import Tensor
 from transformer_lens import patching
 from transformer_lens.tools.analysis import attribution_patching
@@ -19,6 +19,7 @@ import tl_circuits as tlc
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADS = [(layer, head) for layer in range(12) for head in range(12)]
+PATCHED_PAIRS, TRACED_PAIRS = (16, 8) if FULL_SIZE else (4, 2)
 
 
 def _task(options: Namespace, n_pairs: int) -> tuple[Any, Tensor, Tensor, dict[str, Tensor]]:
@@ -33,60 +34,68 @@ def _difference(logits: Tensor, target: Tensor, versus: Tensor) -> Tensor:
 
 
 def patch_heads(options: Namespace) -> dict[str, Any]:
-    model, clean, corrupt, answer = _task(options, 16)
+    """Our default call also patches the 12 MLPs, which the peer does not."""
+    model, clean, corrupt, answer = _task(options, PATCHED_PAIRS)
 
     def theirs() -> Tensor:
         cache = model.run_with_cache(corrupt)[1]
         return patching.get_act_patch_attn_head_out_all_pos(model, clean, cache, partial(_difference, **answer))
 
-    ours = measure(lambda: tlc.patch(model, clean, corrupt, **answer, nodes=HEADS), options.device)
-    peer = measure(theirs, options.device)
-    torch.testing.assert_close(ours.value.clean - ours.value.tensor, peer.value.flatten(), atol=1e-3, rtol=0)
-    return compared(ours, peer)
+    ours, peer = race(lambda: tlc.patch(model, clean, corrupt, **answer), theirs, device=options.device)
+    of_heads = ours.value.tensor.view(12, 13)[:, :12]
+    torch.testing.assert_close(ours.value.clean - of_heads, peer.value, atol=1e-3, rtol=0)
+    label = f"patch: 144 heads and 12 MLPs, beside the peer's 144 heads; {len(clean)} pairs of 15 tokens"
+    return {"case": label} | compared(ours, peer)
 
 
 def patch_positions(options: Namespace) -> dict[str, Any]:
-    """One head in every other layer, at every position. The peer would take half an hour over all 144."""
-    model, clean, corrupt, answer = _task(options, 16)
+    """One head in every other layer, at every position. Over all 144 heads the peer would take 24 times as long."""
+    model, clean, corrupt, answer = _task(options, PATCHED_PAIRS)
     heads = [(layer, 9) for layer in (0, 2, 4, 7, 9, 11)]
-    cells = pd.DataFrame([(layer, p, h) for layer, h in heads for p in range(15)], columns=["layer", "pos", "head"])
+    cells = [(layer, position, head) for layer, head in heads for position in range(15)]
+    index = pd.DataFrame(cells, columns=["layer", "pos", "head"])
 
     def theirs() -> Tensor:
         arguments = model, clean, model.run_with_cache(corrupt)[1], partial(_difference, **answer)
-        return patching.get_act_patch_attn_head_out_by_pos(*arguments, index_axis_names=None, index_df=cells)
+        return patching.get_act_patch_attn_head_out_by_pos(*arguments, index_axis_names=None, index_df=index)
 
-    ours = measure(lambda: tlc.patch(model, clean, corrupt, **answer, nodes=heads, by_position=True), options.device)
-    peer = measure(theirs, options.device)
+    call = partial(tlc.patch, model, clean, corrupt, **answer, nodes=heads, by_position=True)
+    ours, peer = race(call, theirs, device=options.device)
     torch.testing.assert_close(ours.value.clean - ours.value.tensor.flatten(), peer.value.flatten(), atol=1e-3, rtol=0)
-    return compared(ours, peer)
+    label = f"patch(by_position=True): head 9 of six layers, on both sides; {len(clean)} pairs of 15 tokens"
+    return {"case": label} | compared(ours, peer)
 
 
 def many_prompts(options: Namespace) -> dict[str, Any]:
     """2,000 prompts of 6 tokens, whose logits would take 2.4 GB."""
     model = gpt2(options)
     clean, corrupt = torch.randint(50_000, (2, 2000, 6), device=options.device)
-    return {"patch": measure(lambda: tlc.patch(model, clean, corrupt, target=7, nodes=HEADS[-2:]), options.device)}
+    patched = measure(lambda: tlc.patch(model, clean, corrupt, target=7, nodes=HEADS[-2:]), options.device)
+    return {"patch, of the last two heads": patched}
 
 
 def trace(options: Namespace) -> dict[str, Any]:
-    model, clean, corrupt, answer = _task(options, 80)
-    few = {name: ids[:8] for name, ids in answer.items()}
-    ours, pathless, forward = race(
-        lambda: tlc.trace(model, clean[:8], corrupt[:8], **few),
-        lambda: tlc.trace(model, clean[:8], corrupt[:8], **few, n_paths=0),
-        lambda: model(clean[:8]),
+    """The peer takes one row at a time, and gives a gradient's estimate, so its answer is not checked against ours."""
+    model, clean, corrupt, answer = _task(options, TRACED_PAIRS)
+    metric = partial(_difference, **{name: ids[:1] for name, ids in answer.items()})
+    edges = attribution_patching.EdgeAttributionConfig(granularity="edge")
+    ours, peer, pathless, forward = race(
+        lambda: tlc.trace(model, clean, corrupt, **answer),
+        torch.enable_grad()(lambda: attribution_patching.attribution_patch(model, clean, corrupt, metric, edges)),
+        lambda: tlc.trace(model, clean, corrupt, **answer, n_paths=0),
+        lambda: model(clean),
         device=options.device,
     )
+    row = {"case": f"trace: all 32,491 edges and 20 paths; {len(clean)} pairs of 15 tokens"} | compared(ours, peer)
+    return row | {"with n_paths=0": pathless, "times a forward pass": ratio(ours, forward)}
+
+
+def trace_growth(options: Namespace) -> dict[str, Any]:
+    model, clean, corrupt, answer = _task(options, 80)
+    first_answers = {name: ids[:8] for name, ids in answer.items()}
+    few = measure(lambda: tlc.trace(model, clean[:8], corrupt[:8], **first_answers), options.device)
     many = measure(lambda: tlc.trace(model, clean, corrupt, **answer), options.device)
-    metric = partial(_difference, **{name: ids[:1] for name, ids in answer.items()})  # It is given one row at a time.
-    edges = attribution_patching.EdgeAttributionConfig(granularity="edge")
-    theirs = partial(attribution_patching.attribution_patch, model, clean[:8], corrupt[:8], metric, edges)
-    return compared(ours, measure(torch.enable_grad()(theirs), options.device)) | {
-        "without paths": pathless,
-        "forward passes": round(ours.seconds / forward.seconds, 1),
-        "80 pairs": many,
-        "times the time": round(many.seconds / ours.seconds, 1),
-    }
+    return {"8 pairs": few, "80 pairs": many, "times the time": ratio(many, few)}
 
 
 def memory(options: Namespace) -> dict[str, Any]:
@@ -105,8 +114,9 @@ def memory(options: Namespace) -> dict[str, Any]:
 def agreement_with_patching(options: Namespace) -> dict[str, Any]:
     """Whether `trace` finds the published heads, and foretells what really patching its 80 largest edges does."""
     model, clean, corrupt, answer = _task(options, 16)
-    graph, real = tlc.trace(model, clean, corrupt, **answer, n_paths=0), {}
-    heads, edges = [node for node in graph.nodes.top(157)["node"] if node.startswith("L")], graph.top(80)
+    graph = tlc.trace(model, clean, corrupt, **answer)
+    heads = [node for node in graph.nodes.top(157)["node"] if node.startswith("L")]
+    edges, real = graph.top(80), {}
     for (target, kind), rows in edges.fillna({"kind": ""}).groupby(["target", "kind"]):
         patched = tlc.patch(model, clean, corrupt, **answer, nodes=list(rows["source"]), into=target, kind=kind or None)
         real |= dict(zip(rows.index, patched.tensor.tolist(), strict=True))
@@ -150,7 +160,7 @@ def checks(options: Namespace) -> dict[str, Any]:
 
     calls = {
         "composition": partial(tlc.composition, model, "K"),
-        "ov_eigenvalues": partial(tlc.ov_eigenvalues, model, embedding="plain"),
+        "ov_eigenvalues(embedding='plain')": partial(tlc.ov_eigenvalues, model, embedding="plain"),
     }
     for name, call in calls.items():
         checked, bare = race(call, partial(unchecked, call), device=options.device, rounds=9)
@@ -159,5 +169,5 @@ def checks(options: Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    speed = patch_heads, patch_positions, many_prompts, trace, memory, checks
+    speed = patch_heads, patch_positions, many_prompts, trace, trace_growth, memory, checks
     main({case.__name__: case for case in (*speed, agreement_with_patching, find_circuit, other_circuits)}, __doc__)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import compared, main, measure, race
+from harness import compared, main, measure, race, ratio
+from tasks import FULL_SIZE
 from torch import Tensor
 from weights import gpt2
 
@@ -14,8 +15,14 @@ import tl_circuits as tlc
 
 
 def sweep(options: Namespace) -> dict[str, Any]:
+    """Mean ablation of all 144 heads. With no input, only the second copy of the repeated tokens is scored."""
     model = gpt2(options)
-    tokens = tlc.repeated_tokens(model)
+    if FULL_SIZE:
+        tokens, given, first_scored = tlc.repeated_tokens(model), None, 41
+        label = "ablation_sweep(model): 8 rows of 81 tokens, scored on the second copy"
+    else:
+        tokens = given = tlc.repeated_tokens(model, batch=2, length=10)
+        first_scored, label = 0, "ablation_sweep(model, tokens): 2 rows of 21 tokens, scored throughout"
 
     def loop() -> Tensor:
         cache = model.run_with_cache(tokens, names_filter=lambda name: name.endswith("hook_z"))[1]
@@ -28,12 +35,12 @@ def sweep(options: Namespace) -> dict[str, Any]:
 
                 hooks = [(f"blocks.{layer}.attn.hook_z", ablate)]
                 each = model.run_with_hooks(tokens, fwd_hooks=hooks, return_type="loss", loss_per_token=True)
-                losses[layer, head] = each[:, 41:].mean()
+                losses[layer, head] = each[:, first_scored:].mean()
         return losses
 
-    ours, peer = measure(lambda: tlc.ablation_sweep(model), options.device), measure(loop, options.device)
+    ours, peer = race(lambda: tlc.ablation_sweep(model, given), loop, device=options.device)
     torch.testing.assert_close(ours.value.tensor + ours.value.conventions["unablated"], peer.value, atol=1e-3, rtol=0)
-    return compared(ours, peer)
+    return {"case": label} | compared(ours, peer)
 
 
 def term_importance(options: Namespace) -> dict[str, Any]:
@@ -46,13 +53,13 @@ def term_importance(options: Namespace) -> dict[str, Any]:
         lambda: [model(part, return_type="loss") for part in tokens[:rows].split(8)],
         device=options.device,
     )
-    forward = min(each.seconds for each in passes)
+    forward = min(passes, key=lambda each: each.seconds)  # Whole, or a few rows at a time: whichever is quicker.
     return {
-        "tokens": 128 * rows,
+        "case": f"term_importance(model, tokens): mini-2l, {128 * rows:,} tokens",
         "ours": small,
-        "times a forward pass": round(small.seconds / forward, 2),
+        "times a forward pass": ratio(small, forward),
         "ten times the tokens": large,
-        "times the time": round(large.seconds / small.seconds, 1),
+        "times the time": ratio(large, small),
     }
 
 

@@ -1,9 +1,13 @@
 """Prompts for finding circuits. Each task gives clean prompts, corrupt ones, and what to measure."""
 
+import os
 import random
 from typing import Any
 
 Task = tuple[list[str], list[str], dict[str, Any]]
+
+# Cases with a slow peer use small inputs, so that three runs of each take minutes. `FULL_SIZE=1` takes about 40.
+FULL_SIZE = os.environ.get("FULL_SIZE") == "1"
 
 NAMES = [
     *("Mary", "John", "Tom", "James", "Dan", "Martin", "Amy", "Paul"),
@@ -23,11 +27,13 @@ PUBLISHED_HEADS = [
 
 def indirect_object(n_pairs: int, seed: int = 0) -> Task:
     """ "When Mary and John went to the store, John gave a drink to", against three other names."""
-    draw, clean, corrupt, receivers, givers = random.Random(seed), [], [], [], []
+    draw = random.Random(seed)
+    clean, corrupt, receivers, givers = [], [], [], []
     for number in range(n_pairs):
         receiver, giver, *others = draw.sample(NAMES, 5)
         sentence = "When {} and {} went to the " + draw.choice(PLACES) + ", {} gave a " + draw.choice(THINGS) + " to"
-        clean.append(sentence.format(*((receiver, giver) if number % 2 else (giver, receiver)), giver))
+        first, second = (receiver, giver) if number % 2 else (giver, receiver)
+        clean.append(sentence.format(first, second, giver))
         corrupt.append(sentence.format(*others))
         receivers.append(f" {receiver}")
         givers.append(f" {giver}")

@@ -28,6 +28,8 @@ def find(module, *names):
 
 
 class ByHand:
+    """A node is "embed", a name such as "MLP1", or a head as (layer, index)."""
+
     def __init__(self, family):
         self.model = plain(family)
         self.layers = find(self.model, *_LAYERS)
@@ -77,6 +79,7 @@ class ByHand:
         return splice
 
     def resampling(self, node, other):
+        """An edit that makes this node write what it writes on `other`."""
         place = self.written(node) if isinstance(node, str) else self.z(node[0])
         value = self.run(other, watch=[place])[1]
         return {place: (lambda _: value) if isinstance(node, str) else self._spliced(node[1], value)}
@@ -85,6 +88,7 @@ class ByHand:
         return self.run(tokens, self.resampling(node, other))[0]
 
     def _seen_through(self, norm, tokens, shift, freeze_scale):
+        """This norm's output when `shift` is added to its input."""
         stream = self.run(tokens, watch=[(norm, "in")])[1]
         normed = norm(stream + shift)
         if not freeze_scale:
@@ -112,6 +116,7 @@ class ByHand:
         return {(fused, "out"): lambda real: changed.where(kinds == "QKV".index(kind), real)}
 
     def edge_patched(self, tokens, other, source, target, kind=None, *, freeze_scale=False):
+        """The log-probabilities when only `target` sees what `source` writes on `other`."""
         place = self.written(source)
         shift = self.run(tokens, self.resampling(source, other), [place])[1] - self.run(tokens, watch=[place])[1]
         if target == "logits":

@@ -52,6 +52,8 @@ class SlowModel:
         return weight[head[1] * len(weight) // self.cfg.n_heads]
 
     def _read(self, reader, norm):
+        """This reader's own sum of its sources, through its norm. A cut may leave the norm's scale as it was."""
+
         def total(cuts):
             stream = self.biases
             for source in self.sources[reader]:

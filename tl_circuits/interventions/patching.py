@@ -80,8 +80,8 @@ def patch(
     Example:
         >>> import tl_circuits as tlc
         >>> model = tlc.load("mini-2l")
-        >>> clean, corrupt = "from zip lib import zip", "from lib zip import zip"
-        >>> keys = tlc.patch(model, clean, corrupt, target=" lib", into="L1H0", kind="K")
+        >>> clean, corrupt = "a red tree, a white ship, a red", "a white tree, a red ship, a red"
+        >>> keys = tlc.patch(model, clean, corrupt, target=" tree", into="L1H0", kind="K")
         >>> keys.top(1)["node"].tolist()  # The induction head's keys read the previous-token head.
         ['L0H1']
     """

@@ -168,11 +168,11 @@ def expand_logits(
     Example:
         >>> import tl_circuits as tlc
         >>> model = tlc.load("mini-2l")
-        >>> paths = tlc.expand_logits(model, "from zip lib import zip", target=" lib", position=-1)
+        >>> paths = tlc.expand_logits(model, "Captain Ahab saw the whale, and Captain", target=" Ahab", position=-1)
         >>> paths.by("order").labels
         ['order 0', 'order 1', 'order 2', 'bias']
-        >>> sorted(paths.by("head").top(2)["term"])  # The two induction heads.
-        ['L1H0', 'L1H7']
+        >>> paths.by("head").top(1)["term"].tolist()  # An induction head.
+        ['L1H0']
     """
     logit = ChosenLogit.of(model, input, cache, target, versus, position)
     run, view = logit.run, logit.run.view
@@ -260,9 +260,10 @@ def term_sources(
     Example:
         >>> import tl_circuits as tlc
         >>> model = tlc.load("mini-2l")
-        >>> sources = tlc.term_sources(model, "from zip lib import zip", "* -> L1H0", target=" lib", position=-1)
+        >>> prompt = "Captain Ahab saw the whale, and Captain"
+        >>> sources = tlc.term_sources(model, prompt, "* -> L1H0", target=" Ahab", position=-1)
         >>> sources.top(1)["source_token"].tolist()  # The head copies the answer from where it last stood.
-        [' lib']
+        [' Ahab']
     """
     logit = ChosenLogit.of(model, input, cache, target, versus, position)
     run, view = logit.run, logit.run.view

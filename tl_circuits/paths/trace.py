@@ -252,12 +252,13 @@ def trace(
     Example:
         >>> import tl_circuits as tlc
         >>> model = tlc.load("mini-2l")
-        >>> graph = tlc.trace(model, "from zip lib import zip", "from lib zip import zip", target=" lib")
+        >>> clean, corrupt = "a red tree, a white ship, a red", "a white tree, a red ship, a red"
+        >>> graph = tlc.trace(model, clean, corrupt, target=" tree")
         >>> into_logits = graph.df[graph.df["target"] == "logits"]
         >>> bool(abs(into_logits["effect"].sum() - graph.total) < 1e-3)
         True
         >>> graph.paths.top(1)["path"].tolist()
-        ['embed -> L0H1.V -> L1H0.K -> logits']
+        ['embed -> L0H1.V -> L1H7.K -> logits']
     """
     check_count("n_paths", n_paths, minimum=0)
     view = read_for_trace(model, "trace")
