@@ -19,7 +19,7 @@ import tl_circuits as tlc
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADS = [(layer, head) for layer in range(12) for head in range(12)]
-PATCHED_PAIRS, TRACED_PAIRS = (16, 8) if FULL_SIZE else (4, 2)
+PATCHED_PAIRS, TRACED_PAIRS = (16, 8) if FULL_SIZE else (2, 2)
 
 
 def _task(options: Namespace, n_pairs: int) -> tuple[Any, Tensor, Tensor, dict[str, Tensor]]:
