@@ -55,18 +55,20 @@ def pytest_runtest_setup(item):
         stand_in.register()
 
 
-SECOND_DEVICES = [pytest.param(stand_in.NAME, marks=pytest.mark.stand_in)]
-SECOND_DEVICES += [pytest.param(name, marks=pytest.mark.gpu) for name in GPUS]
+REAL_GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in GPUS]
 
 
-@pytest.fixture(params=SECOND_DEVICES)
+@pytest.fixture(params=[pytest.param(stand_in.NAME, marks=pytest.mark.stand_in), *REAL_GPUS])
 def second_device(request):
     """The stand-in device, and each kind of GPU that this machine has."""
     return request.param
 
 
-@pytest.fixture(params=["cpu", *SECOND_DEVICES])
+@pytest.fixture(
+    params=["cpu", pytest.param(stand_in.NAME, marks=[pytest.mark.stand_in, pytest.mark.exhaustive]), *REAL_GPUS]
+)
 def device(request):
+    """The CPU as well. The stand-in is slow, so plain `pytest` leaves it to test_device.py."""
     return request.param
 
 

@@ -116,12 +116,23 @@ def _moved_indices(name, tensor, indices, *rest):
     return tensor, [_as_device(index) if index is not None and index.is_cpu else index for index in indices], *rest
 
 
+def _with_numbers_as_tensors(operation, args):
+    """In `x % 3`, Python is handed a plain 3 where the kernel wants a tensor."""
+    like = next((value for value in args if isinstance(value, Tensor)), None)
+    for value, parameter in zip(args, operation._schema.arguments, strict=False):
+        if isinstance(value, int | float | complex) and isinstance(parameter.type, torch.TensorType):
+            value = torch.tensor(value, dtype=torch.result_type(like, value), device=CPU)
+        yield value
+
+
 def _compute(operation, name, *args, **kwargs):
     """Run the CPU's kernel on the same memory."""
     if name in _INDEXING:
         args = _moved_indices(name, *args)
     if name in _READS_BACK or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         _count(TO_CPU)
+    if not torch._C._should_allow_numbers_as_tensors(name):
+        args = tuple(_with_numbers_as_tensors(operation, args))
     originals = {}
 
     def lowered(value):
@@ -159,11 +170,35 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
+def _in_this_thread(backward, *args, **kwargs):
+    """Autograd starts a thread for each device at the process's first backward pass, so it may have none for this."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return backward(*args, **kwargs)
+
+
+def _restored(values):
+    return values.to(NAME)
+
+
+def _copy_by_value():
+    """Pickling and deep copies ask the device for bare memory, which a backend in Python can't give."""
+    usual_reduce, usual_copy = Tensor.__reduce_ex__, Tensor.__deepcopy__
+
+    def reduce(tensor, protocol):
+        return (_restored, (tensor.detach().cpu(),)) if tensor.device.type == NAME else usual_reduce(tensor, protocol)
+
+    def deep_copy(tensor, memo):
+        return tensor.detach().clone() if tensor.device.type == NAME else usual_copy(tensor, memo)
+
+    Tensor.__reduce_ex__, Tensor.__deepcopy__ = reduce, deep_copy
+
+
 @cache
 def register():
     """Make the device usable, for the rest of this process."""
     backend_registration._setup_privateuseone_for_python_backend(NAME)
-    torch.autograd.set_multithreading_enabled(False)  # Autograd's threads are fixed at the process's first backward.
+    torch.autograd._engine_run_backward = partial(_in_this_thread, torch.autograd._engine_run_backward)
+    _copy_by_value()
     kernels = torch.library.Library("aten", "IMPL")
     kernels.impl("copy_", _copy, "PrivateUse1")
     for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):

@@ -1,5 +1,9 @@
 """The stand-in device computes, refuses and counts as the device tests need it to."""
 
+import copy
+import pickle
+import threading
+
 import pytest
 import stand_in
 import torch
@@ -20,12 +24,22 @@ def test_it_holds_its_own_copy_of_real_data():
     x[1, 1:].mul_(10)  # An edit through a view.
     assert x.device.type == stand_in.NAME and x.tolist() == [[0, 1, 2], [3, 40, 50]]
     assert (x @ x.T).device == x.device and (x @ x.T).tolist() == [[5, 140], [140, 4109]]
+    assert (x.long() % 3).tolist() == [[0, 1, 2], [0, 1, 2]]
 
 
-def test_gradients_flow_on_it():
-    weight = torch.ones(3, device=stand_in.NAME, requires_grad=True)
-    (VALUES.to(stand_in.NAME) @ weight).square().sum().backward()
-    assert weight.grad.device == weight.device
+def test_its_tensors_can_be_pickled_and_copied():
+    x = VALUES.to(stand_in.NAME)
+    copies = pickle.loads(pickle.dumps(x)), copy.deepcopy(x)
+    x.zero_()
+    assert all(other.device == x.device and other.tolist() == VALUES.tolist() for other in copies)
+
+
+def test_gradients_flow_on_it_in_the_callers_thread():
+    weight, threads = torch.ones(3, device=stand_in.NAME, requires_grad=True), []
+    weight.register_hook(lambda _: threads.append(threading.current_thread()))
+    with torch.inference_mode(False):  # As the trainer does. This switches autograd's threads back on.
+        (VALUES.to(stand_in.NAME) @ weight).square().sum().backward()
+    assert weight.grad.device == weight.device and threads == [threading.current_thread()]
     close(weight.grad, 2 * VALUES.sum(1) @ VALUES)
 
 

@@ -90,8 +90,7 @@ def attn_only(
         own = own_tokenizer(tokenizer)
         if overrides.setdefault("d_vocab", len(own)) < len(own):
             raise CircuitsError(
-                f"d_vocab={overrides['d_vocab']} is too small for a tokenizer of {len(own)} tokens. "
-                "Leave d_vocab out."
+                f"d_vocab={overrides['d_vocab']} is too small for a tokenizer of {len(own)} tokens. Leave d_vocab out."
             )
     architecture, extras = _split_options(n_layers, preset, overrides | {"d_vocab_out": d_vocab_out}, builds=True)
     start = Vocabulary(architecture.d_vocab, own).starting_with(start_token).stated_start
