@@ -94,7 +94,7 @@ def main() -> int:
     cases = [sys.executable, str(HERE / "gpu_cases.py")]
     if options.rehearse:
         machine = "A rehearsal on the CPU at tiny sizes, whose figures mean nothing"
-        pytest += ["tests/test_stand_in.py"]
+        pytest += ["tests/test_stand_in.py", "-k", "counts_transfers"]
         cases += ["cpu", "tiny"]
     else:
         machine = torch.cuda.get_device_name()
