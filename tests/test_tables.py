@@ -87,7 +87,7 @@ def test_skip_trigrams_are_the_dense_ranking():
     assert one["effect"][6] == pytest.approx(qk[7, 3].sigmoid() * ov[3, 5])
 
 
-@pytest.mark.parametrize("kind", ["random", "ill-conditioned", "rank one", "one column", "dead"])
+@pytest.mark.parametrize("kind", ["random", "ill-conditioned", "rank one", "one column", "dead", "leaning", "one row"])
 def test_pruning_finds_the_same_sources(kind):
     random = torch.Generator().manual_seed(0)
 
@@ -102,15 +102,39 @@ def test_pruning_finds_the_same_sources(kind):
         "rank one": Product(rows, columns[:, :1] * columns[0]),
         "one column": Product(rows, columns[:1]),
         "dead": Product(rows, 0 * columns),
+        "leaning": Product(torch.cat([rows[:-50] + 20, -rows[-50:] - 20]), columns - 0.5),
+        "one row": Product(rows[:1].expand_as(rows), columns),
     }[kind]
     maxima = [(p.rows.double() @ p.columns.double().T).amax(1).clamp(min=0) for p in (first, second)]
     bounds = Bounds(first)
-    bounds.visit(slice(None), 0, 1 / 64)
+    bounds.visit(slice(None), 0, 1 / 4500)  # So few that the ceiling has to do the work.
     assert (bounds.floor <= maxima[0] + 1e-4).all() and (bounds.ceiling >= maxima[0] - 1e-4).all()
     best = (maxima[0] * maxima[1] * weights).argsort(descending=True, stable=True)[:12]
     assert best_rows(first, second, weights, 12).tolist() == best.tolist()
     if kind == "random":
         differ(bounds.floor, maxima[0])
+
+
+def test_a_ceiling_is_reached_when_a_row_points_at_a_column():
+    """In a plane with columns all round a circle, nothing is left for the bound to give away."""
+    angles = torch.arange(3600) * (2 * math.pi / 3600)
+    circle = torch.stack([angles.cos(), angles.sin()], 1)
+    bounds = Bounds(Product(3 * circle, circle))
+    bounds.visit(slice(None), 0, 0)
+    assert (bounds.ceiling >= 3).all() and (bounds.ceiling < 3.01).all()
+
+
+@pytest.mark.parametrize("suppressed", [False, True])
+def test_a_head_alone_in_tiles_has_the_triples_that_it_has_among_others(suppressed, monkeypatch):
+    model = random_model(attn_only=False, d_mlp=9)
+    every = tlc.skip_trigrams(model, suppressed=suppressed).df
+    monkeypatch.setattr(
+        "tl_circuits.weights.triples.tiles", lambda count, *_: (slice(at, at + 5) for at in range(0, count, 5))
+    )
+    for head in ("L0H1", "L1H2"):
+        alone, among = tlc.skip_trigrams(model, head, suppressed=suppressed), every[every["head"] == head]
+        assert triples(alone.df) == triples(among) != triples(every[every["head"] == "L1H0"])
+        close(alone.tensor, torch.tensor(among[["qk", "ov"]].to_numpy()))
 
 
 def test_counts_equal_a_plain_loop_across_chunks(monkeypatch):

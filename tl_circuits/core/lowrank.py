@@ -9,7 +9,7 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU, factorise, tiles
 from tl_circuits.core.errors import CircuitsError
 
-Thin = Float[Tensor, "head rank d_model"]
+Thin = Float[Tensor, "head rank d_model"]  # A matrix for each head, with far fewer rows than columns.
 
 _QUICK = 10**9  # Multiplications too few to be worth saving.
 
@@ -18,10 +18,11 @@ def _triangular_root(outer: Float[Tensor, "... n d_head"]) -> Float[Tensor, "...
     """`R` with `R^T R = outer^T outer`. In float64, Cholesky is as good as QR here, and quicker."""
     wide = outer.double()
     gram = wide.mT @ wide
-    size = gram.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
-    gram = gram / size.where(size > 0, 1)
+    trace = gram.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
+    gram = gram / trace.where(trace > 0, 1)
     gram.diagonal(dim1=-2, dim2=-1).add_(1e-14)  # A head may have less than full rank.
-    return (torch.linalg.cholesky_ex(gram, upper=True).L * size.sqrt()).to(outer.dtype)
+    root, _ = torch.linalg.cholesky_ex(gram, upper=True)
+    return (root * trace.sqrt()).to(outer.dtype)
 
 
 def reduce_outer(
@@ -36,29 +37,42 @@ def reduce_outer(
 
 
 def pair_products(left: Thin, right: Thin) -> Float[Tensor, "a rank b rank"]:
-    return (left.flatten(0, 1) @ right.flatten(0, 1).T).view(*left.shape[:2], *right.shape[:2])
+    """`L R^T` for every pair."""
+    products = left.flatten(0, 1) @ right.flatten(0, 1).T
+    return products.view(*left.shape[:2], *right.shape[:2])
 
 
 def _gram_overlaps(left: Thin, right: Thin) -> Float[Tensor, "a b"]:
-    """`sum(L^T L * R^T R)`, a tile at a time. Both are symmetric, so half of the tiles are enough."""
-    total, side = left.new_zeros(len(left), len(right)), 96 if left.device.type == "cpu" else 256
-    strips = list(zip(left.split(side, 2), right.split(side, 2), strict=True))
-    for rows, columns in combinations_with_replacement(strips, 2):
-        a, b = ((row.mT @ column).flatten(1) for row, column in zip(rows, columns, strict=True))
-        total.addmm_(a, b.T, alpha=1 if rows is columns else 2)
+    """`norm(L R^T)^2`, as `sum(L^T L * R^T R)`, a tile of those two Gram matrices at a time.
+
+    Both are symmetric, so a tile off the diagonal stands for its mirror image too.
+    """
+    side = 96 if left.device.type == "cpu" else 256
+    total = left.new_zeros(len(left), len(right))
+    lefts, rights = left.split(side, 2), right.split(side, 2)
+    for row, column in combinations_with_replacement(range(len(lefts)), 2):
+        left_tile = (lefts[row].mT @ lefts[column]).flatten(1)
+        right_tile = (rights[row].mT @ rights[column]).flatten(1)
+        total.addmm_(left_tile, right_tile.T, alpha=1 if row == column else 2)
     return total.clamp(min=0)
 
 
 def pair_norms(left: Thin, right: Thin) -> Float[Tensor, "a b"]:
     """`norm(L R^T)` for every pair.
 
-    With many heads it is far cheaper to square each once. That sum can cancel, so it is kept for large work.
+    With many heads it is far cheaper to go through each one's Gram matrix. That sum can cancel and lose precision,
+    so it is kept for large work.
     """
-    (a, rank, d_model), b = left.shape, len(right)
-    if a * b * rank**2 * d_model > max(_QUICK, (a * b + (a + b) * rank) * d_model**2):
+    n_left, rank, d_model = left.shape
+    n_right = len(right)
+    direct_cost = n_left * n_right * rank**2 * d_model
+    gram_cost = (n_left * n_right + (n_left + n_right) * rank) * d_model**2
+    if direct_cost > max(_QUICK, gram_cost):
         return _gram_overlaps(left, right).sqrt()
-    parts = tiles(a, b * rank**2, left.device)
-    return torch.cat([pair_products(left[part], right).square_().sum(1).sum(-1) for part in parts]).sqrt()
+    squares = []
+    for part in tiles(n_left, n_right * rank**2, left.device):
+        squares.append(pair_products(left[part], right).square_().sum(1).sum(-1))
+    return torch.cat(squares).sqrt()
 
 
 def unit(matrices: Float[Tensor, "... m n"]) -> Float[Tensor, "... m n"]:
@@ -71,9 +85,10 @@ def eigenvalues(matrices: Float[Tensor, "... n n"]) -> Complex[Tensor, "... n"]:
     """Largest first. Small unsymmetric eigenproblems are quickest on the CPU, in one batch."""
     on_cpu = matrices.to(CPU)
     if not on_cpu.isfinite().all():
-        raise CircuitsError("The weights hold NaN or infinity, so they have no eigenvalues.")
+        raise CircuitsError("The weights hold NaN or infinity, so they have no eigenvalues. Load the model again.")
     values = torch.linalg.eigvals(on_cpu)
-    return values.gather(-1, values.abs().argsort(dim=-1, descending=True, stable=True)).to(matrices.device)
+    order = values.abs().argsort(dim=-1, descending=True, stable=True)
+    return values.gather(-1, order).to(matrices.device)
 
 
 def positivity(values: Complex[Tensor, "... n"]) -> Float[Tensor, "..."]:

@@ -1,7 +1,8 @@
 """The best rows by `max(A B^T) * max(C D^T) * weight`, without computing most of either product.
 
-Columns are visited longest first. Cauchy-Schwarz caps what the rest could add, and a row is dropped as soon
-as its cap is below the scores already found. So the answer is the one that the dense products give.
+Each product's columns are visited in stages, the most promising first. What a row has met so far is a floor under
+its maximum, and Cauchy-Schwarz puts a ceiling on what the other columns could give it. A row is dropped as soon as
+its ceiling is below the scores already found. So the answer is the one that the whole products give.
 """
 
 from dataclasses import dataclass
@@ -14,77 +15,134 @@ from torch import Tensor
 from tl_circuits.core.topk import row_maxima
 
 _SMALL = 2**24  # Entries of a product that is quicker to compute than to bound.
-_STAGES = [n / 64 for n in (0, 1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)]  # Shares of the columns.
+_STAGES = [n / 128 for n in (1, 2, 4, 6, 9, 13, 18, 24, 32, 42, 54, 68, 84, 104, 128)]  # Shares of the columns.
+_SAMPLE = 4096  # Vectors enough to choose a basis from.
+_LEADERS = 16  # For each row that is wanted, how many are multiplied out early.
 _ROUNDING = 1e-3
 
 Chosen = Int[Tensor, " n"] | slice
+Vectors = Float[Tensor, "n rank"]
+Square = Float[Tensor, "rank rank"]
 
 
 @dataclass(frozen=True)
 class Product:
+    """`rows @ columns.T`, kept as its two factors."""
+
     rows: Float[Tensor, "rows rank"]
     columns: Float[Tensor, "columns rank"]
 
     def maxima(self, chosen: Chosen = slice(None)) -> Float[Tensor, " n"]:
-        """Floored at 0, so that two negative maxima don't make a positive score."""
+        """Each chosen row's largest entry, floored at 0 so that two negative maxima don't make a positive score."""
         return row_maxima(self.rows[chosen], self.columns).clamp(min=0)
 
 
-def _roots(vectors: Float[Tensor, "n rank"]) -> tuple[Tensor, Tensor]:
+def _sample(vectors: Vectors) -> Vectors:
+    return vectors[:: max(1, len(vectors) // _SAMPLE)].double()
+
+
+def _root(vectors: Vectors) -> tuple[Square, Square]:
     """`R` with `R R^T` near `vectors^T vectors`, and the transpose of its inverse."""
-    variances, axes = torch.linalg.eigh((vectors.T @ vectors).double())
-    widths = variances.clamp(min=float(variances[-1]) * 1e-6 + 1e-30).sqrt()
+    variances, axes = torch.linalg.eigh(vectors.T @ vectors)
+    widths = variances.clamp(min=variances[-1] * 1e-6 + 1e-30).sqrt()
     return axes * widths, axes / widths
 
 
-def _lengths(vectors: Float[Tensor, "n rank"], basis: Float[Tensor, "rank rank"]) -> Float[Tensor, " n"]:
-    """In float64, since the basis may be ill-conditioned."""
-    return torch.cat([(part.double() @ basis).norm(dim=1) for part in vectors.split(2048)]).to(vectors)
+def _balanced_bases(rows: Vectors, columns: Vectors) -> tuple[Square, Square]:
+    """A change of basis for each factor, which together leave their product as it is.
+
+    Any such pair gives a true bound. The tightest shares each singular value evenly between the factors.
+    """
+    row_root, _ = _root(rows)
+    column_root, column_inverse = _root(columns)
+    axes, values, _ = torch.linalg.svd(column_root.T @ row_root)
+    return column_root @ axes / values.sqrt(), column_inverse @ axes * values.sqrt()
+
+
+def _lengths_and_leans(
+    vectors: Vectors, origin: Tensor | float, basis: Square, lean: Float[Tensor, " rank"]
+) -> tuple[Float[Tensor, " n"], Float[Tensor, " n"]]:
+    """Each vector's length in this basis, and its product with `lean`. The basis may need float64."""
+    lengths, products = [], []
+    for part in vectors.split(1024):
+        moved = (part.double() - origin) @ basis
+        lengths.append(moved.norm(dim=1))
+        products.append(moved @ lean)
+    return torch.cat(lengths), torch.cat(products)
 
 
 class Bounds:
-    """A `floor` and a `ceiling` on each of a product's `maxima`, which meet once every column is visited."""
+    """A `floor` and a `ceiling` on each of a product's `maxima`, which meet once every column is visited.
+
+    A row's product with a column is its product with the mean column (`middle`), plus that with the rest, `b`.
+    Rows tend to lean one way, so each is written as `reach * (lean + u)`, where `u` has length 1. Its product with
+    `b` is then at most `reach * (lean . b + norm(b))`, and the second factor is the column's `promise`.
+    """
 
     def __init__(self, product: Product) -> None:
-        self.rows, mean = product.rows, product.columns.mean(0)
-        spread = product.columns - mean
-        # Any basis gives a true bound. The tightest shares each singular value evenly between the factors.
-        (row_root, _), (root, inverse) = _roots(self.rows), _roots(spread)
-        axes, values, _ = torch.linalg.svd(root.T @ row_root)
-        self.reach = _lengths(self.rows, root @ axes / values.sqrt())
-        self.lengths, order = _lengths(spread, inverse @ axes * values.sqrt()).sort(descending=True)
-        self.columns, self.middle = product.columns[order], self.rows @ mean
-        self.floor, self.ceiling = torch.zeros_like(self.middle), torch.full_like(self.middle, torch.inf)
+        self.rows = product.rows
+        mean_column = product.columns.mean(0)
+        some_rows, some_columns = _sample(product.rows), _sample(product.columns) - mean_column
+        # `lean` will account for most of the rows' mean, so the basis is fitted to what is left.
+        row_basis, column_basis = _balanced_bases(some_rows - 0.8 * some_rows.mean(0), some_columns)
+
+        # `lean` is kept shorter than 1, so that every row can be written that way.
+        some_rows = some_rows @ row_basis
+        usual_length = some_rows.square().sum(1).mean().sqrt()
+        lean = some_rows.mean(0) / (1.05 * usual_length).clamp(min=1e-300)
+
+        # `reach` is the positive root of norm(row - reach * lean) = reach.
+        lengths, along = _lengths_and_leans(product.rows, 0, row_basis, lean)
+        room = 1 - lean @ lean
+        reach = ((along.square() + room * lengths.square()).sqrt() - along) / room
+        self.reach = reach.to(self.rows)
+
+        lengths, along = _lengths_and_leans(product.columns, mean_column, column_basis, lean)
+        self.promise, order = (along + lengths).to(self.rows).sort(descending=True)
+        self.columns = product.columns.index_select(0, order)
+
+        self.middle = self.rows @ mean_column
+        self.floor = torch.zeros_like(self.middle)
+        self.ceiling = torch.full_like(self.middle, torch.inf)
 
     def visit(self, alive: Chosen, start: float, stop: float) -> None:
         """Multiply these rows by the columns between these two shares."""
         first, last = (round(share * len(self.columns)) for share in (start, stop))
-        floor = self.floor[alive].maximum(row_maxima(self.rows[alive], self.columns[first:last]))
+        found = row_maxima(self.rows[alive], self.columns[first:last])
+        floor = self.floor[alive].maximum(found)
         self.floor[alive] = self.ceiling[alive] = floor
         if last < len(self.columns):
-            middle, reach = self.middle[alive], self.reach[alive] * self.lengths[last]
-            self.ceiling[alive] = floor.maximum(middle + reach + _ROUNDING * (middle.abs() + reach))
+            middle, rest = self.middle[alive], self.reach[alive] * self.promise[last]
+            allowance = _ROUNDING * (middle.abs() + rest)
+            self.ceiling[alive] = floor.maximum(middle + rest + allowance)
 
 
 def _pruned_scores(first: Product, second: Product, weights: Float[Tensor, " rows"], n: int) -> Float[Tensor, " rows"]:
     """Exact for the `n` best rows, and too low for those that were dropped."""
-    a, b, alive = Bounds(first), Bounds(second), torch.arange(len(weights), device=weights.device)
+    a, b = Bounds(first), Bounds(second)
+    alive = torch.arange(len(weights), device=weights.device)
+    a.visit(alive, 0, _STAGES[0])
+    b.visit(alive, 0, _STAGES[0])
+
+    # At least `n` rows are known to score `bar`. A few likely ones, multiplied out, set it high from the start.
+    leaders = (a.floor * b.floor * weights).topk(_LEADERS * n).indices
+    bar = (first.maxima(leaders) * second.maxima(leaders) * weights[leaders]).topk(n).values[-1]
     for start, stop in pairwise(_STAGES):
-        a.visit(alive, start, stop)
-        b.visit(alive, start, stop)
-        scores = a.floor * b.floor * weights
-        if start == 0:  # A few likely rows, multiplied out, set a high bar early.
-            leaders = scores.topk(16 * n).indices
-            bar = (first.maxima(leaders) * second.maxima(leaders) * weights[leaders]).topk(n).values[-1]
-        bar = bar.maximum(scores.topk(n).values[-1])
-        alive = alive[(a.ceiling * b.ceiling * weights)[alive] >= bar * (1 - _ROUNDING)]
-    return scores
+        for bounds in (a, b):
+            ceilings = (a.ceiling * b.ceiling * weights)[alive]
+            alive = alive[ceilings >= bar * (1 - _ROUNDING)]
+            is_unsettled = bounds.ceiling[alive] > bounds.floor[alive]
+            bounds.visit(alive[is_unsettled], start, stop)
+        floors = a.floor * b.floor * weights
+        bar = bar.maximum(floors.topk(n).values[-1])
+    return floors
 
 
 def best_rows(first: Product, second: Product, weights: Float[Tensor, " rows"], n: int) -> Int[Tensor, " n"]:
     """The `n` best rows, best first."""
-    large = len(weights) > 64 * n and len(weights) * max(len(first.columns), len(second.columns)) > _SMALL
-    if large and weights.device.type == "cpu":  # Pruning would make a GPU wait for the CPU at every stage.
+    n_rows, n_columns = len(weights), max(len(first.columns), len(second.columns))
+    is_large = n_rows > 4 * _LEADERS * n and n_rows * n_columns > _SMALL
+    if is_large and weights.device.type == "cpu":  # Pruning would make a GPU wait for the CPU at every stage.
         scores = _pruned_scores(first, second, weights, n)
     else:
         scores = first.maxima() * second.maxima() * weights

@@ -1,6 +1,9 @@
-"""What a side of a QK circuit is written in: tokens, positions, or the unembedding's directions."""
+"""What a circuit's rows or columns stand for: tokens, positions, or the unembedding's directions.
 
-from typing import Any, Literal
+Throughout this package, `X` is the matrix with a row for each token. See `host/embedding.py`.
+"""
+
+from typing import Any, Literal, get_args
 
 import torch
 from jaxtyping import Float, Int
@@ -14,12 +17,13 @@ from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.view import View
 
 BasisName = Literal["tokens", "positions", "unembedding"]
+EmbeddingName = Literal["auto", "plain", "normed", "mlp0"]
 
 
 def through(
     view: View, path: tuple[Head, ...], reader: Float[Tensor, "... d_model n"]
 ) -> Float[Tensor, "... d_model n"]:
-    """`OV_a OV_b ... reader`: the reader as seen from before these heads."""
+    """`OV_a OV_b ... reader`: what `reader` reads of a vector that the heads of `path` have moved in turn."""
     for layer, head in reversed(path):
         attention = view.attention(layer)
         reader = attention.V.W[head] @ (attention.W_O[head] @ reader)
@@ -27,10 +31,10 @@ def through(
 
 
 class Basis:
-    """`option` is the argument that named it, for messages."""
+    """One side of a circuit. `option` is the user's argument that named it, for messages."""
 
     def __init__(self, X: Embedding, name: BasisName, option: str) -> None:
-        check_choice(option, name, ("tokens", "positions", "unembedding"))
+        check_choice(option, name, get_args(BasisName))
         self.X, self.view, self.name = X, X.view, name
         if name == "positions" and self.view.W_pos is None:
             raise CircuitsError(
@@ -47,18 +51,23 @@ class Basis:
 
     def ids(self, chosen: Any, option: str) -> list[int]:
         """Tokens by text or id, positions by number, a slice of either, or None for all."""
-        if chosen is None or isinstance(chosen, slice):
-            ids = list(range(self.size)[chosen or slice(None)])
-        elif self.name != "positions":
-            ids = self.vocabulary.ids(chosen)
+        if chosen is None:
+            ids = list(range(self.size))
+        elif isinstance(chosen, slice):
+            ids = list(range(self.size)[chosen])
+        elif self.name == "positions":
+            ids = self._positions(chosen, option)
         else:
-            places = as_positions(chosen)
-            if not isinstance(places, list) or not all(-self.size <= place < self.size for place in places):
-                raise CircuitsError(f"{option} are positions here, from 0 to {self.size - 1}; got {chosen!r}.")
-            ids = [place % self.size for place in places]
+            ids = self.vocabulary.ids(chosen)
         if not ids:
             raise CircuitsError(f"{option}={chosen!r} holds nothing. This side has {self.size:,} {self.name}.")
         return ids
+
+    def _positions(self, chosen: Any, option: str) -> list[int]:
+        places = as_positions(chosen)
+        if not isinstance(places, list) or not all(-self.size <= place < self.size for place in places):
+            raise CircuitsError(f"{option} are positions here, from 0 to {self.size - 1}; got {chosen!r}.")
+        return [place % self.size for place in places]
 
     def rows(self, ids: Int[Tensor, " n"], layer: int) -> Float[Tensor, "n d_model"]:
         """Only tokens are divided by their size, since no position or output direction is ever in the stream alone."""
@@ -72,17 +81,17 @@ class Basis:
 
     def times(self, reader: Float[Tensor, "d_model n"], layer: int, ids: list[int] | None) -> Float[Tensor, "rows n"]:
         """These rows, or all of them, times `reader`, without holding them all."""
-        view = self.view
         chosen = torch.arange(self.size, device=CPU) if ids is None else torch.tensor(ids, device=CPU)
-        chosen = chosen.to(view.device)
-        parts = tiles(len(chosen), view.d_model, view.device)
+        chosen = chosen.to(self.view.device)
+        parts = tiles(len(chosen), self.view.d_model, self.view.device)
         return torch.cat([self.rows(chosen[part], layer) @ reader for part in parts])
 
     def read_by(
         self, kind: str, path: tuple[Head, ...], offset: int = 0, ids: list[int] | None = None
     ) -> Float[Tensor, "rows d_head"]:
         """The queries or keys of the last head of `path`, for rows that came through the heads before it."""
-        view, (layer, index) = self.view, path[-1]
+        view = self.view
+        layer, index = path[-1]
         attention = view.attention(layer)
         projection = attention.projection(kind)
         reader = projection.W[index]
@@ -92,7 +101,9 @@ class Basis:
                     "This model's positions never enter the residual stream, so no head can pass them on. "
                     "Leave out query_via or key_via on the side of the positions."
                 )
-            reader = projection.head_norm.linear(projection.of(index))  # They join after the layer's norm.
+            # These positions are added after the layer's norm, so that norm is not folded into what reads them.
+            reader = projection.head_norm.linear(projection.of(index))
         if kind == "Q":
             reader = attention.at_offset(reader, offset)
-        return self.times(through(view, path[:-1], reader), path[0].layer, ids)
+        reader = through(view, path[:-1], reader)
+        return self.times(reader, path[0].layer, ids)

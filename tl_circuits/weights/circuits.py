@@ -1,12 +1,12 @@
-"""QK and OV circuits, kept factored.
+"""QK and OV circuits, kept as two thin factors.
 
     QK circuit = X W_Q W_K^T X^T   [destination, source]
     OV circuit = X W_V W_O W_U     [source, out]
 
-Through earlier heads, `X` becomes `X OV_a OV_b ...` on that side.
+`X` has a row for each token. Through earlier heads, it becomes `X OV_a OV_b ...` on that side.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float, Int
@@ -15,37 +15,47 @@ from torch import Tensor
 from tl_circuits.core.arithmetic import plain_arithmetic
 from tl_circuits.core.devices import check_fits, working_dtype
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
-from tl_circuits.core.heads import HeadLike, HeadsLike
+from tl_circuits.core.heads import Head, HeadLike, HeadsLike
 from tl_circuits.core.topk import top_k
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.library import factored
+from tl_circuits.host.library import CircuitMatrix, Model, factored
 from tl_circuits.host.probe import Part
 from tl_circuits.host.support import read, require
 from tl_circuits.host.view import View
-from tl_circuits.weights.bases import Basis, BasisName, through
+from tl_circuits.weights.bases import Basis, BasisName, EmbeddingName, through
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, OF_QK, left_out
 
 
 def offset_convention(view: View, offset: int) -> dict[str, int]:
+    """Check the `offset` option, and give its entry in a result's `conventions`."""
     check_count("offset", offset, minimum=0)
-    if view.positions != "rotary" and offset:
-        raise CircuitsError(f"offset= applies to rotary positions, and this model's are {view.positions}.")
-    if offset:  # A check on a short input says nothing of the slow rotations.
+    is_rotary = view.positions == "rotary"
+    if offset and not is_rotary:
+        raise CircuitsError(
+            f"offset= applies to rotary positions, and this model's are {view.positions}. Leave it out."
+        )
+    if offset:  # Some dimensions rotate so slowly that a check on a short input says nothing of them.
         read(view.model, "qk", length=offset + 1)
-    return {"offset": offset} if view.positions == "rotary" else {}
+    return {"offset": offset} if is_rotary else {}
 
 
-def parts_for(*vias: Any) -> tuple[Part, ...]:
-    return ("qk", "embed") if all(via is None for via in vias) else ("qk", "embed", "ov")
+def parts_for(*vias: HeadsLike | None) -> tuple[Part, ...]:
+    """The parts of a model that a QK term reads. Going via earlier heads adds their OV circuits."""
+    if all(via is None for via in vias):
+        return "qk", "embed"
+    return "qk", "embed", "ov"
 
 
 class QkTerm:
-    """One term of a head's attention score: what its query reads against what its key reads."""
+    """One term of a head's attention score: what its query reads against what its key reads.
+
+    Each side's path is the heads that it comes through, and then the head itself.
+    """
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         head: HeadLike,
         query: BasisName,
         key: BasisName,
@@ -55,48 +65,73 @@ class QkTerm:
         offset: int,
     ) -> None:
         self.view = view = read(model, *parts_for(query_via, key_via))
-        chosen, X = view.heads.one(head), Embedding(view, embedding)
-        self.query_path, self.key_path = (view.heads.chain(via, chosen) for via in (query_via, key_via))
-        self.query, self.key, self.offset = Basis(X, query, "query"), Basis(X, key, "key"), offset
+        chosen = view.heads.one(head)
+        X = Embedding(view, embedding)
+        self.query_path = view.heads.chain(query_via, chosen)
+        self.key_path = view.heads.chain(key_via, chosen)
+        self.query = Basis(X, query, "query")
+        self.key = Basis(X, key, "key")
+        self.offset = offset
         if "unembedding" in (query, key):
             require(view, "unembed")
+
         label = X.label(self.query_path[0].layer, self.key_path[0].layer)
         self.conventions: dict[str, Any] = {"embedding": label, **offset_convention(view, offset)}
         if (query, key) != ("tokens", "tokens"):
             self.conventions |= {"query": query, "key": key}
-        is_composed = len(self.query_path + self.key_path) > 2
-        self.notes = X.notes + left_out(view, *OF_QK, *(OF_OV if is_composed else ()))
+        self.notes = X.notes + left_out(view, *OF_QK)
+        if len(self.query_path) > 1 or len(self.key_path) > 1:
+            self.notes += left_out(view, *OF_OV)
 
     def factors(
         self, destinations: list[int] | None = None, sources: list[int] | None = None
     ) -> tuple[Float[Tensor, "destination d_head"], Float[Tensor, "source d_head"]]:
+        """The queries and the keys, of these ids or of all."""
         queries = self.query.read_by("Q", self.query_path, self.offset, destinations)
-        return queries, self.key.read_by("K", self.key_path, ids=sources)
+        keys = self.key.read_by("K", self.key_path, ids=sources)
+        return queries, keys
 
 
 @analysis
 def qk_circuit(
-    model: Any,
+    model: Model,
     head: HeadLike,
     *,
     query: BasisName = "tokens",
     key: BasisName = "tokens",
     query_via: HeadsLike | None = None,
     key_via: HeadsLike | None = None,
-    embedding: str = "auto",
+    embedding: EmbeddingName = "auto",
     offset: int = 0,
-) -> Any:
-    """`FactoredMatrix` [destination, source] of how much a head's query matches its key, unscaled.
+) -> CircuitMatrix:
+    """How much a head's query at each destination matches its key at each source.
 
-    `query` and `key` say what each side reads: `"tokens"`, in the form that `embedding` gives them;
-    `"positions"`, the rows of `W_pos`; or `"unembedding"`, the direction that predicts each token.
-    `query_via` and `key_via` give the term in which that side reads what earlier heads wrote. Under
-    rotary positions the source lies `offset` places back. The matrix's `conventions` records the options,
-    and its `notes` say what it leaves out.
+    This is the QK circuit, `X W_Q W_K^T X^T`, where `X` has a row for each token. The norms' gains are folded in.
+    It leaves out the biases, and is not yet divided by the square root of `d_head`.
 
-    >>> import tl_circuits as tlc
-    >>> qk_circuit(tlc.load("mini-2l"), "L0H1", query="positions", key="positions").AB.shape
-    torch.Size([128, 128])
+    Args:
+        model: A TransformerLens model.
+        head: One head, such as "L1H0" or (1, 0).
+        query: What the query reads: "tokens"; "positions", the rows of `W_pos`; or "unembedding", the direction
+            that predicts each token.
+        key: What the key reads, from the same choices.
+        query_via: Earlier heads, first to last, that move it before the query reads it. This is Q-composition.
+        key_via: The same for the key, which is K-composition.
+        embedding: What stands for a token. "plain" is its row of `W_E`. "normed" is that row through the first
+            norm. "mlp0" adds what the first MLP writes for it, before that norm. "auto" is "mlp0" after layer 0
+            of a model with MLPs, and otherwise "normed".
+        offset: With rotary positions, how many places back the source is.
+
+    Returns:
+        A `FactoredMatrix` [destination, source], which holds two thin factors and multiplies them only for `.AB`.
+        Its `.conventions` records the options, and its `.notes` say what it leaves out.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> by_position = tlc.qk_circuit(model, "L0H1", query="positions", key="positions").AB
+        >>> int(by_position[20, :21].argmax())  # Position 20 looks at the one before it.
+        19
     """
     term = QkTerm(model, head, query, key, query_via, key_via, embedding, offset)
     queries, keys = term.factors()
@@ -104,63 +139,139 @@ def qk_circuit(
 
 
 @analysis
-def ov_circuit(model: Any, head: HeadLike, *, via: HeadsLike | None = None, embedding: str = "auto") -> Any:
-    """`FactoredMatrix` [source, out] of what attending to a source adds to each logit.
+def ov_circuit(
+    model: Model, head: HeadLike, *, via: HeadsLike | None = None, embedding: EmbeddingName = "auto"
+) -> CircuitMatrix:
+    """What a head adds to each logit by attending to each source token.
 
-    `via` names the earlier heads of a virtual head, first to last.
+    This is the OV circuit, `X W_V W_O W_U`, where `X` has a row for each token. The norms' gains are folded in, and
+    each row has its mean taken away. The final norm has yet to divide it by the stream's size.
+
+    Args:
+        model: A TransformerLens model.
+        head: One head, such as "L1H0" or (1, 0).
+        via: Earlier heads, first to last, that move the token before this head does. Together they are a virtual head.
+        embedding: What stands for a token, as in `qk_circuit`.
+
+    Returns:
+        A `FactoredMatrix` [source, out], which holds two thin factors and multiplies them only for `.AB`.
+        Its `.conventions` records the options, and its `.notes` say what it leaves out.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> circuit = tlc.ov_circuit(model, "L1H7")
+        >>> logits = circuit.A[model.to_single_token(" path")] @ circuit.B
+        >>> model.to_string(logits.argmax())  # This head copies.
+        ' path'
     """
     view = read(model, "ov", "embed", "unembed")
     layer, index = view.heads.one(head)
-    path, X, attention = view.heads.chain(via, head), Embedding(view, embedding), view.attention(layer)
-    values = X.times(through(view, path[:-1], attention.V.W[index]), path[0].layer)
+    path = view.heads.chain(via, head)
+    X = Embedding(view, embedding)
+    attention = view.attention(layer)
+    values = X.times(through(view, path[:-1], attention.V.W[index]), path[0].layer)  # [source, d_head]
+    written = view.unembedding.table(attention.W_O[index])  # [d_head, out]
     notes = X.notes + left_out(view, *OF_OV, *OF_LOGITS)
-    return factored(values, view.unembedding.table(attention.W_O[index]), notes, embedding=X.label(path[0].layer))
+    return factored(values, written, notes, embedding=X.label(path[0].layer))
+
+
+def _reader_weights(view: View, head: Head | None, kind: str | None) -> tuple[Tensor, tuple[str, ...]]:
+    """The matrix [d_model, n] of a head's input or, for None, of the unembedding; and the features it leaves out."""
+    if head is None:
+        directions = view.unembedding.directions(slice(None))
+        return directions.sub_(view.unembedding.mean_direction).T, OF_LOGITS
+    weights = view.attention(head.layer).projection(str(kind)).W[head.head]
+    return weights.clone(), () if kind == "V" else OF_QK
 
 
 @analysis
 def virtual_weights(
-    model: Any, writer: HeadLike, reader: HeadLike, kind: str | None = None, *, embedding: str = "auto"
-) -> Any:
-    """`FactoredMatrix` of the channel from a writer to a later reader, through the residual stream.
+    model: Model,
+    writer: HeadLike,
+    reader: HeadLike,
+    kind: Literal["Q", "K", "V", "U"] | None = None,
+    *,
+    embedding: EmbeddingName = "auto",
+) -> CircuitMatrix:
+    """The weights that join one part of a model to a later one, through the residual stream.
 
-    `writer` is `"embedding"` (rows are tokens) or a head (rows are its `z`). `reader` is `"unembedding"`
-    (columns are tokens), or a head with `kind` `"Q"`, `"K"` or `"V"`.
+    They are the product of the matrix that the one writes with and the matrix that the other reads with.
+
+    Args:
+        model: A TransformerLens model.
+        writer: A head, or "embedding".
+        reader: A head of a later layer, or "unembedding".
+        kind: Which of the reading head's inputs: "Q", "K" or "V". Leave it out for the unembedding.
+        embedding: What stands for a token, as in `qk_circuit`.
+
+    Returns:
+        A `FactoredMatrix` [written, read]. The embedding and the unembedding have a row or a column for each token,
+        and a head has `d_head` of them. Its `.notes` say what it leaves out.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> tlc.virtual_weights(model, "L0H1", "L1H0", "K").AB.shape  # d_head by d_head.
+        torch.Size([16, 16])
     """
-    from_tokens, to_tokens = writer in ("embedding", "embed"), reader in ("unembedding", "unembed")
+    from_tokens = writer in ("embedding", "embed")
+    to_tokens = reader in ("unembedding", "unembed")
     check_choice("kind", kind, (None, "U") if to_tokens else ("Q", "K", "V"))
-    reads: Part = "unembed" if to_tokens else "ov" if kind == "V" else "qk"
-    view = read(model, "embed" if from_tokens else "ov", reads)
-    path = view.heads.chain(
-        *([view.heads.one(h)] for h, skip in ((writer, from_tokens), (reader, to_tokens)) if not skip)
-    )
+    written_part: Part = "embed" if from_tokens else "ov"
+    read_part: Part = "ov" if kind == "V" else "qk"
+    view = read(model, written_part, "unembed" if to_tokens else read_part)
+    writing_head = None if from_tokens else view.heads.one(writer)
+    reading_head = None if to_tokens else view.heads.one(reader)
+    view.heads.chain(writing_head, reading_head)  # This refuses a reader that is not after its writer.
     X = Embedding(view, embedding)
-    layer = view.heads.n_layers if to_tokens else path[-1].layer
-    if to_tokens:
-        right = view.unembedding.directions(slice(None)).sub_(view.unembedding.mean_direction).T
-    else:
-        right = view.attention(layer).projection(str(kind)).W[path[-1].head].clone()
-    omitted = OF_LOGITS if to_tokens else () if kind == "V" else OF_QK
-    if from_tokens:
+
+    right, omitted = _reader_weights(view, reading_head, kind)
+    if writing_head is None:
+        layer = view.heads.n_layers if reading_head is None else reading_head.layer
         return factored(X.matrix(layer), right, X.notes + left_out(view, *omitted), embedding=X.label(layer))
-    return factored(view.attention(path[0].layer).W_O[path[0].head].clone(), right, left_out(view, *OF_OV, *omitted))
+    left = view.attention(writing_head.layer).W_O[writing_head.head].clone()
+    return factored(left, right, left_out(view, *OF_OV, *omitted))
 
 
 @plain_arithmetic()
-def top_entries(circuit: Any, k: int) -> tuple[Float[Tensor, "... rows k"], Int[Tensor, "... rows k"]]:
-    """`circuit.AB.topk(k)` without forming the product: the same up to rounding and the order of ties."""
+def top_entries(circuit: CircuitMatrix, k: int) -> tuple[Float[Tensor, "... rows k"], Int[Tensor, "... rows k"]]:
+    """The largest entries in each row of a circuit, without forming the whole of it.
+
+    It is `circuit.AB.topk(k)`, up to rounding and the order of ties. For GPT-2, `circuit.AB` would take 10 GB.
+
+    Args:
+        circuit: Any `FactoredMatrix`, such as `ov_circuit` and `qk_circuit` give.
+        k: How many entries to find in each row.
+
+    Returns:
+        The values and their columns, each [..., row, k], largest first.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> values, columns = tlc.top_entries(tlc.ov_circuit(model, "L1H7"), 2)
+        >>> model.to_str_tokens(columns[model.to_single_token(" path")])
+        [' path', ' paths']
+    """
     if not (hasattr(circuit, "A") and hasattr(circuit, "B")):
         raise CircuitsError(
             f"top_entries takes a FactoredMatrix, such as ov_circuit gives; got {type(circuit).__name__}."
         )
     check_count("k", k)
-    A, B = (factor.detach().to(working_dtype(circuit.A.dtype)) for factor in (circuit.A, circuit.B))
+    dtype = working_dtype(circuit.A.dtype)
+    A, B = circuit.A.detach().to(dtype), circuit.B.detach().to(dtype)
     if A.numel() == 0:
         raise CircuitsError("The circuit has no rows. Select at least one.")
     if k > B.shape[-1]:
-        raise CircuitsError(f"k={k} is more than the circuit's {B.shape[-1]} columns.")
-    check_fits("The answer", A.shape[:-1].numel() * k * (8 + A.element_size()), A.device, "Lower k.")
+        raise CircuitsError(f"k={k} is more than the circuit's {B.shape[-1]} columns. Lower k.")
+    shape = torch.Size([*A.shape[:-1], k])
+    check_fits("The answer", shape.numel() * (dtype.itemsize + torch.long.itemsize), A.device, "Lower k.")
     if not (A.isfinite().all() and B.isfinite().all()):
-        raise CircuitsError("The circuit holds NaN or infinity, so its entries have no order.")
-    pairs = zip(A.reshape(-1, *A.shape[-2:]), B.reshape(-1, *B.shape[-2:]), strict=True)
-    values, ids = zip(*(top_k(rows, columns.T, k) for rows, columns in pairs), strict=True)
-    return torch.stack(values).view(*A.shape[:-1], k), torch.stack(ids).view(*A.shape[:-1], k)
+        raise CircuitsError("The circuit holds NaN or infinity, so its entries have no order. Check the weights.")
+
+    # Any leading axes hold separate circuits, such as one for each head.
+    lefts, rights = A.reshape(-1, *A.shape[-2:]), B.reshape(-1, *B.shape[-2:])
+    found = [top_k(left, right.T, k) for left, right in zip(lefts, rights, strict=True)]
+    values, columns = zip(*found, strict=True)
+    return torch.stack(values).view(shape), torch.stack(columns).view(shape)

@@ -2,12 +2,13 @@
 
     score = norm(OV_a M) / (norm(OV_a) norm(M)),   M = QK_b, QK_b^T or OV_b,   in the Frobenius norm
 
-Each head is reduced to one thin matrix with the same norms, and many layers are compared at once.
+Head `a` writes and head `b` reads. Each is reduced to one thin matrix [d_head, d_model] that gives the same norms, and
+many layers are compared at once.
 """
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Literal
 
 import torch
 from jaxtyping import Float
@@ -19,24 +20,29 @@ from tl_circuits.core.errors import check_choice
 from tl_circuits.core.lowrank import Thin, pair_norms, reduce_outer, unit
 from tl_circuits.core.progress import progress
 from tl_circuits.host.borrowing import analysis
+from tl_circuits.host.library import Model
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
 from tl_circuits.results.scores import Composition, head_axis
 from tl_circuits.weights.circuits import offset_convention
 from tl_circuits.weights.omissions import OF_OV, OF_QK, left_out
 
-_HELD_BYTES = 2**28
+_HELD_BYTES = 2**28  # For one group of layers.
+_WORKING_LAYERS = 16  # Folding and reducing one layer takes as much room as this many reduced ones.
 
 
 def _thin(inner: Float[Tensor, "head d_model d_head"], outer: Float[Tensor, "head d_model d_head"]) -> Thin:
+    """The side of a head's matrix that meets the other head is `inner`. The result has norm 1."""
     return unit(reduce_outer(inner, outer))
 
 
 def writer(attention: Attention) -> Thin:
+    """Each head's OV matrix, as a later head meets it."""
     return _thin(attention.W_O.mT, attention.V.W)
 
 
 def reader(attention: Attention, kind: str, offset: int = 0) -> Thin:
+    """Each head's QK or OV matrix, as an earlier head meets it through this input."""
     if kind == "V":
         return _thin(attention.V.W, attention.W_O.mT)
     W_Q, W_K = attention.at_offset(attention.Q.W, offset), attention.K.W
@@ -53,56 +59,93 @@ def _stacked(view: View, layers: range, thin: Callable[[Attention], Thin]) -> Fl
 
 def layer_groups(view: View, description: str) -> Iterator[tuple[range, Tensor, range]]:
     """(Source layers, their writers, target layers), covering every pair in order within a fixed memory."""
-    n_layers, width = view.heads.n_layers, view.heads.n_heads * view.cfg.d_head
-    layer_bytes = width * view.d_model * view.dtype.itemsize
-    step = max(1, min(n_layers, _HELD_BYTES // layer_bytes))
-    check_fits(description, (2 * step + 16) * layer_bytes, view.device, "Move the model to a larger device.")
-    visits = [
-        (source, target) for source in range(0, n_layers - 1, step) for target in range(source + 1, n_layers, step)
-    ]
-    for source, target in progress(visits, description):
-        sources = range(source, min(source + step, n_layers - 1))
-        if target == source + 1:
+    n_layers = view.heads.n_layers
+    layer_bytes = view.heads.n_heads * view.cfg.d_head * view.d_model * view.dtype.itemsize
+    group_size = max(1, min(n_layers, _HELD_BYTES // layer_bytes))
+    n_bytes = (2 * group_size + _WORKING_LAYERS) * layer_bytes
+    check_fits(description, n_bytes, view.device, "Move the model to a larger device.")
+
+    first_layers = []  # Of each pair of groups.
+    for source in range(0, n_layers - 1, group_size):
+        first_layers += [(source, target) for target in range(source + 1, n_layers, group_size)]
+    for source, target in progress(first_layers, description):
+        sources = range(source, min(source + group_size, n_layers - 1))
+        targets = range(target, min(target + group_size, n_layers))
+        if target == source + 1:  # These sources are new.
             writers = _stacked(view, sources, writer)
-        yield sources, writers, range(target, min(target + step, n_layers))
+        yield sources, writers, targets
 
 
 def random_score(view: View, seed: int) -> float:
     """The mean score of Gaussian heads of the model's shape. Larger heads vary less, and need fewer."""
     d_head = view.cfg.d_head
-    factors = view.take(gaussian((4, min(128, max(4, 512 // d_head)), view.d_model, d_head), generator(seed)))
-    return float(pair_norms(_thin(*factors[:2]), _thin(*factors[2:])).mean())
+    n_heads = min(128, max(4, 512 // d_head))
+    factors = view.take(gaussian((4, n_heads, view.d_model, d_head), generator(seed)))
+    writers, readers = _thin(factors[0], factors[1]), _thin(factors[2], factors[3])
+    return float(pair_norms(writers, readers).mean())
+
+
+def _raw_scores(view: View, kind: str, offset: int) -> Float[Tensor, "layer head layer head"]:
+    n_layers, n_heads = view.heads.n_layers, view.heads.n_heads
+    scores = torch.empty(n_layers, n_heads, n_layers, n_heads, dtype=view.dtype, device=view.device)
+    for sources, writers, targets in layer_groups(view, f"{kind}-composition"):
+        readers = _stacked(view, targets, partial(reader, kind=kind, offset=offset))
+        norms = pair_norms(writers.flatten(0, 1), readers.flatten(0, 1))
+        cells = scores[sources.start : sources.stop, :, targets.start : targets.stop]
+        cells.copy_(norms.view(cells.shape))
+    target_is_later = future(n_layers, view.device)[:, None, :, None]
+    return scores.masked_fill_(~target_is_later, torch.nan)
 
 
 @analysis
-def composition(model: Any, kind: str, *, baseline: bool = True, offset: int = 0, seed: int = 0) -> Composition:
-    """Q-, K- or V-composition [source layer, source head, target layer, target head].
+def composition(
+    model: Model, kind: Literal["Q", "K", "V"], *, baseline: bool = True, offset: int = 0, seed: int = 0
+) -> Composition:
+    """How much each head reads what each earlier head writes, from the weights alone.
 
-    `baseline` subtracts the mean score of random matrices. Beating it is not significance: to find a
-    circuit, rank each head's sources with `.sources(head)`. `offset` is as in `qk_circuit`.
+    The score is the Frobenius norm of the product of the two heads' matrices, over the product of their norms.
+    Beating the baseline is not significance: to find a circuit, rank a head's sources with `.sources(head)`.
+
+    Args:
+        model: A TransformerLens model with two layers or more.
+        kind: Which of the later head's inputs reads: its query, "Q"; its key, "K"; or its value, "V".
+        baseline: Subtract the mean score of random matrices of the same shapes.
+        offset: With rotary positions, how many places back the later head looks.
+        seed: Chooses those random matrices.
+
+    Returns:
+        A `Composition`, whose `.tensor` is [source layer, source head, target layer, target head], and NaN unless the
+        source's layer is the earlier. `.baseline` is what was subtracted, and `.df` also has the `raw` score.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> scores = tlc.composition(tlc.load("mini-2l"), "K")
+        >>> scores.tensor.shape
+        torch.Size([2, 8, 2, 8])
+        >>> int(scores.tensor[0, :, 1, 0].argmax())  # L1H0's keys read most from L0H1.
+        1
     """
     check_choice("kind", kind, ("Q", "K", "V"))
     view = read(model, "ov") if kind == "V" else read(model, "ov", "qk")
     view.heads.need_layers(2, "composition")
-    conventions = offset_convention(view, offset)
-    n_layers, n_heads = view.heads.n_layers, view.heads.n_heads
-    raw = torch.empty(n_layers, n_heads, n_layers, n_heads, dtype=view.dtype, device=view.device)
-    for sources, writers, targets in layer_groups(view, f"{kind}-composition"):
-        read_by = partial(reader, kind=kind, offset=offset)
-        norms = pair_norms(writers.flatten(0, 1), _stacked(view, targets, read_by).flatten(0, 1))
-        cells = raw[sources.start : sources.stop, :, targets.start : targets.stop]
-        cells.copy_(norms.view(cells.shape))
-    raw.masked_fill_(~future(n_layers, view.device)[:, None, :, None], torch.nan)
-    chance = random_score(view, seed) if baseline else 0.0
-    mlps = (
-        "This model has MLPs. These scores leave out what one head passes to another through them.",
-    ) * view.has_mlps
+    offset_used = offset_convention(view, offset)
+    raw = _raw_scores(view, kind, offset)
+
+    title, chance = f"{kind}-composition", 0.0
+    conventions: dict[str, str | int] = {"kind": kind, "baseline": baseline}
+    if baseline:
+        title += " over the random baseline"
+        chance = random_score(view, seed)
+        conventions["seed"] = seed
+    notes = left_out(view, *OF_OV) if kind == "V" else left_out(view, *OF_OV, *OF_QK)
+    if view.has_mlps:
+        notes = ("This model has MLPs. These scores leave out what one head passes to another through them.", *notes)
     return Composition(
-        title=f"{kind}-composition" + " over the random baseline" * baseline,
+        title=title,
         tensor=raw - chance,
         baseline=chance,
-        notes=mlps + left_out(view, *OF_OV, *(() if kind == "V" else OF_QK)),
-        conventions={"kind": kind, "baseline": baseline, **({"seed": seed} if baseline else {}), **conventions},
+        notes=notes,
+        conventions={**conventions, **offset_used},
         _axes=(head_axis(view.heads, "source"), head_axis(view.heads, "target")),
         _extras={"raw": raw},
     )

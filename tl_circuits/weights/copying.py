@@ -1,10 +1,10 @@
 """Ways to say that an OV circuit copies.
 
 Positive eigenvalues are evidence, not proof: a matrix can have them and still lower a token's own logit.
-The other measures look at each token's own entry in its row.
+The other measures look at each token's own entry: what attending to it adds to its own logit.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -19,8 +19,11 @@ from tl_circuits.core.progress import progress
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.frequencies import trained_tokens
+from tl_circuits.host.library import Model
 from tl_circuits.host.support import read
+from tl_circuits.host.view import View
 from tl_circuits.results.tables import CopyingScores
+from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.eigenvalues import once_per_kind, round_trip
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, left_out
 
@@ -28,91 +31,157 @@ COPYING_POSITIVITY = 0.7  # Above this, summaries count a head as copying.
 
 _MEASURES = ("positivity", "diagonal", "top_1", "top_k", "suppression")
 _RANDOM_HEADS = 16
+_SMALL_VOCABULARY, _SAMPLED_SOURCES = 4096, 512
 
 
-def own_entry_measures(
-    values: Float[Tensor, "row rank"], outs: Float[Tensor, "rank out"], own: Int[Tensor, " row"], k: int
+class _Circuit(NamedTuple):
+    """An OV circuit in the two forms that the measures need."""
+
+    cycled_values: Float[Tensor, "d_model rank"]  # W_U X W_V, for the eigenvalues.
+    values: Float[Tensor, "source rank"]  # X W_V, for the sampled sources.
+    W_O: Float[Tensor, "rank d_model"]
+
+
+def _sum_of(circuits: list[_Circuit]) -> _Circuit:
+    """A sum of heads is one wide head. Once it is wider than the stream, it is thinner with `W_O` multiplied in."""
+    cycled_values = torch.cat([circuit.cycled_values for circuit in circuits], 1)
+    values = torch.cat([circuit.values for circuit in circuits], 1)
+    W_O = torch.cat([circuit.W_O for circuit in circuits])
+    rank, d_model = W_O.shape
+    if rank <= d_model:
+        return _Circuit(cycled_values, values, W_O)
+    return _Circuit(cycled_values @ W_O, values @ W_O, torch.eye(d_model, dtype=W_O.dtype, device=W_O.device))
+
+
+def _own_entry_shares(
+    values: Float[Tensor, "source rank"], written: Float[Tensor, "rank out"], own: Int[Tensor, " source"], k: int
 ) -> Float[Tensor, " 4"]:
     """The shares of rows whose own entry is positive, first, in the top k, and in the bottom k.
 
-    Ties count against, so a dead head scores 0 throughout.
+    `own` is each row's own column. Ties count against, so a dead head scores 0 throughout.
     """
-    hits = []
-    for part in vocabulary_tiles(len(values), outs.shape[1], values.device):
-        entries = values[part] @ outs
-        mine = entries.gather(1, own[part, None])
-        signs = entries.sub_(mine).sign_()
-        balance, unequal = signs.sum(1), signs.abs_().sum(1)
-        at_or_above, at_or_below = (outs.shape[1] - (unequal + sign * balance) / 2 for sign in (-1, 1))
-        hits.append(torch.stack([mine[:, 0] > 0, at_or_above <= 1, at_or_above <= k, at_or_below <= k], 1))
+    n_outs, hits = written.shape[1], []
+    for part in vocabulary_tiles(len(values), n_outs, values.device):
+        entries = values[part] @ written
+        own_entry = entries.gather(1, own[part, None])
+        # Two sums of signs, in place, count the entries on each side without a second matrix of this size.
+        signs = entries.sub_(own_entry).sign_()
+        above_less_below = signs.sum(1)
+        above_and_below = signs.abs_().sum(1)
+        n_above = (above_and_below + above_less_below) / 2
+        n_below = above_and_below - n_above
+        place_from_top, place_from_bottom = n_outs - n_below, n_outs - n_above
+        tests = [own_entry[:, 0] > 0, place_from_top <= 1, place_from_top <= k, place_from_bottom <= k]
+        hits.append(torch.stack(tests, 1))
     return torch.cat(hits).to(values.dtype).mean(0)
+
+
+class _Scorer:
+    """Measures circuits as they come, and keeps only a small matrix of each. Their eigenvalues are found together."""
+
+    def __init__(self, view: View, trained: Int[Tensor, " out"], own: Int[Tensor, " source"], k: int) -> None:
+        self.view, self.trained, self.own, self.k = view, trained, own, k
+        self._cycled: list[Tensor] = []
+        self._shares: list[Tensor] = []
+
+    def add(self, circuit: _Circuit) -> None:
+        written = self.view.unembedding.table(circuit.W_O)[:, self.trained]
+        self._shares.append(_own_entry_shares(circuit.values, written, self.own, self.k))
+        self._cycled.append(circuit.W_O @ circuit.cycled_values)
+
+    def scores(self) -> Float[Tensor, "circuit 5"]:
+        positivity = lowrank.positivity(lowrank.eigenvalues(torch.stack(self._cycled)))
+        return torch.cat([positivity[:, None], torch.stack(self._shares)], 1)
 
 
 @analysis
 def copying_scores(
-    model: Any,
+    model: Model,
     heads: HeadsLike | None = None,
     *,
     k: int = 5,
     summed: bool = False,
     max_sources: int | None = None,
-    embedding: str = "auto",
+    embedding: EmbeddingName = "auto",
     seed: int = 0,
 ) -> CopyingScores:
-    """Each head's OV positivity, beside four shares of the trained tokens.
+    """How much each head copies, by five measures of its OV circuit.
 
-    `diagonal`: attending to the token raises its own logit. `top_1` and `top_k`: more than any other
-    token's, or than all but k - 1. `suppression`: its own logit is among the k lowest. `summed` scores the
-    sum of the heads' circuits instead. Above 4,096 tokens the shares come from a seeded sample of
-    `max_sources` rows, by default 512.
+    `positivity` is the sum of the circuit's eigenvalues over the sum of their sizes. The others are shares of the
+    tokens that the model was trained on. `diagonal`: attending to the token raises its own logit. `top_1`: more than
+    any other token's. `top_k`: its own logit is among the `k` highest. `suppression`: it is among the `k` lowest.
+
+    Args:
+        model: A TransformerLens model.
+        heads: One head or several. By default, all.
+        k: How many places count for `top_k` and `suppression`.
+        summed: Score the sum of the heads' circuits, in one row.
+        max_sources: The most tokens to take the shares over. By default all of them up to 4,096, and for a larger
+            vocabulary a sample of 512.
+        embedding: What stands for a token, as in `qk_circuit`.
+        seed: Chooses that sample, and the random heads.
+
+    Returns:
+        `CopyingScores`, whose `.tensor` is [head, measure], in the order above. `.random` has each measure's `mean`
+        and `std` for heads with random weights.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> scores = tlc.copying_scores(tlc.load("mini-2l"), "L1H0", max_sources=200)
+        >>> bool(scores.df["diagonal"][0] > 0.9), round(float(scores.random["mean"]["diagonal"]), 1)
+        (True, 0.5)
     """
     view = read(model, "ov", "embed", "unembed")
     view.heads.need_layers(1, "copying_scores")
     view.need_square("copying_scores")
-    chosen, X, random = sorted(view.heads.many(heads)), Embedding(view, embedding), generator(seed)
-    trained = trained_tokens(view).nonzero()[:, 0]
-    max_sources = (4096 if len(trained) <= 4096 else 512) if max_sources is None else max_sources
-    for name, value in (("k", k), ("max_sources", max_sources), ("The number of heads", len(chosen))):
-        check_count(name, value)
-    own = torch.randperm(len(trained), generator=random, device=CPU)[:max_sources].to(view.device)
-    trained, trip, layers = trained.to(view.device), once_per_kind(X, round_trip), by_layer(chosen)
+    chosen = sorted(view.heads.many(heads))
+    X = Embedding(view, embedding)
+    random = generator(seed)
+    trained = trained_tokens(view).nonzero()[:, 0].to(view.device)
+    if max_sources is None:
+        max_sources = _SMALL_VOCABULARY if len(trained) <= _SMALL_VOCABULARY else _SAMPLED_SOURCES
+    check_count("k", k)
+    check_count("max_sources", max_sources)
+    check_count("The number of heads", len(chosen))
+    # The sources, as places in `trained`.
+    sample = torch.randperm(len(trained), generator=random, device=CPU)[:max_sources].to(view.device)
 
-    def measure(readers: list[Tensor], values: list[Tensor], writers: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """A sum of heads is one wide head. Past the stream's width, it is thinner multiplied out."""
-        back, rows, W_O = torch.cat(readers, 1), torch.cat(values, 1), torch.cat(writers)
-        if len(W_O) > view.d_model:
-            back, rows = back @ W_O, rows @ W_O
-            W_O = torch.eye(view.d_model, dtype=view.dtype, device=view.device)
-        return W_O @ back, own_entry_measures(rows, view.unembedding.table(W_O)[:, trained], own, k)
-
-    def scored(measured: list[tuple[Tensor, Tensor]]) -> Float[Tensor, "n 5"]:
-        small, shares = (torch.stack(parts) for parts in zip(*measured, strict=True))
-        return torch.cat([lowrank.positivity(lowrank.eigenvalues(small))[:, None], shares], 1)
-
-    measured, parts = [], []
-    for layer, rows in progress(X.by_layer(layers, trained[own]), "Copying", total=len(layers)):
+    layers = by_layer(chosen)
+    unembed_embed = once_per_kind(X, round_trip)
+    real, to_sum = _Scorer(view, trained, sample, k), []
+    for layer, rows in progress(X.by_layer(layers, trained[sample]), "Copying", total=len(layers)):
         attention = view.attention(layer)
-        for head in layers[layer]:
-            part = trip(layer) @ attention.V.W[head], rows @ attention.V.W[head], attention.W_O[head]
+        for index in layers[layer]:
+            W_V = attention.V.W[index]
+            circuit = _Circuit(unembed_embed(layer) @ W_V, rows @ W_V, attention.W_O[index])
             if summed:
-                parts.append(part)
+                to_sum.append(circuit)
             else:
-                measured.append(measure(*([factor] for factor in part)))
-    scores = scored([measure(*map(list, zip(*parts, strict=True)))] if summed else measured)
+                real.add(circuit)
+    if summed:
+        real.add(_sum_of(to_sum))
+    scores = real.scores()
 
+    # Random heads of the same rank, which read the tokens as the last of those layers does.
     rank = min(view.d_model, view.cfg.d_head * (len(chosen) if summed else 1))
-    noise = (view.take(gaussian((2, view.d_model, rank), random)) for _ in range(_RANDOM_HEADS))
-    chance = scored([measure([trip(layer) @ W_V], [rows @ W_V], [W_O.T]) for W_V, W_O in noise])
+    control = _Scorer(view, trained, sample, k)
+    for _ in range(_RANDOM_HEADS):
+        W_V, W_O_transposed = view.take(gaussian((2, view.d_model, rank), random))
+        control.add(_Circuit(unembed_embed(layer) @ W_V, rows @ W_V, W_O_transposed.T))
+    chance = control.scores()
 
+    names = [str(head) for head in chosen]
     frame = pd.DataFrame(scores.cpu().numpy(), columns=_MEASURES)
-    frame.insert(0, "head", ["+".join(map(str, chosen))] if summed else list(map(str, chosen)))
-    sampled = f"The shares are over a sample of {len(own):,} of the {len(trained):,} trained tokens."
+    frame.insert(0, "head", ["+".join(names)] if summed else names)
+    notes = X.notes + left_out(view, *OF_OV, *OF_LOGITS)
+    if len(sample) < len(trained):
+        notes += (f"The shares are over a sample of {len(sample):,} of the {len(trained):,} trained tokens.",)
     return CopyingScores(
         title="Copying",
         tensor=scores,
         random=pd.DataFrame({"mean": chance.mean(0).tolist(), "std": chance.std(0).tolist()}, index=_MEASURES),
         conventions={"embedding": X.label(*layers), "k": k, "seed": seed},
-        notes=X.notes + left_out(view, *OF_OV, *OF_LOGITS) + (sampled,) * (len(own) < len(trained)),
+        notes=notes,
         _frame=frame,
         _value="positivity",
         _signed=True,

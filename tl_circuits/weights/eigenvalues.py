@@ -5,11 +5,11 @@ The non-zero eigenvalues of a product don't change when its factors are cycled, 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Complex, Float, Int
 from torch import Tensor
 
 from tl_circuits.core import lowrank
@@ -19,10 +19,11 @@ from tl_circuits.core.heads import HeadLike, HeadsLike
 from tl_circuits.core.progress import progress
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
+from tl_circuits.host.library import Model
 from tl_circuits.host.support import read
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.results.tables import Table, columns_of
-from tl_circuits.weights.bases import through
+from tl_circuits.weights.bases import EmbeddingName, through
 from tl_circuits.weights.circuits import offset_convention, parts_for
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, OF_QK, left_out
 
@@ -30,23 +31,28 @@ Square = Float[Tensor, "d_model d_model"]
 
 
 def round_trip(X: Embedding, layer: int) -> Square:
-    """`W_U X`, a tile of the vocabulary at a time, with `W_U` folded and centred afterwards."""
+    """`W_U X`: from the stream to the logits, and back through the embedding that this layer sees.
+
+    It is summed a tile of the vocabulary at a time. `W_U` is large, so it is folded and centred only afterwards.
+    """
     view, unembedding = X.view, X.view.unembedding
-    product = unembedding.raw_bias.new_zeros(view.d_model, view.d_model)
-    total = unembedding.raw_bias.new_zeros(view.d_model)
+    product = torch.zeros(view.d_model, view.d_model, dtype=view.dtype, device=view.device)
+    sum_of_rows = product.new_zeros(view.d_model)
     for part in X.tiles():
         rows = X.rows(part, layer)
         product.addmm_(unembedding.raw[:, part].to(view.dtype), rows)
-        total += rows.sum(0)
-    return unembedding.norm.fold(product) - unembedding.mean_direction[:, None] * total
+        sum_of_rows += rows.sum(0)
+    return unembedding.norm.fold(product) - unembedding.mean_direction[:, None] * sum_of_rows
 
 
 def gram(X: Embedding, left: int, right: int) -> Square:
     """`X^T X`, with each side as the given layer sees it."""
-    product = torch.zeros(X.view.d_model, X.view.d_model, dtype=X.view.dtype, device=X.view.device)
+    view = X.view
+    product = torch.zeros(view.d_model, view.d_model, dtype=view.dtype, device=view.device)
     for part in X.tiles():
-        rows = X.rows(part, left)
-        product.addmm_(rows.T, rows if X.kind(left) == X.kind(right) else X.rows(part, right))
+        left_rows = X.rows(part, left)
+        right_rows = left_rows if X.kind(left) == X.kind(right) else X.rows(part, right)
+        product.addmm_(left_rows.T, right_rows)
     return product
 
 
@@ -64,102 +70,194 @@ def once_per_kind(X: Embedding, compute: Callable[..., Square]) -> Callable[...,
 
 
 @analysis
-def ov_eigenvalues(model: Any, *, basis: str = "tokens", embedding: str = "auto") -> Spectrum:
-    """Each head's OV eigenvalues. Positive ones mean that attending to a token raises that same token.
+def ov_eigenvalues(
+    model: Model, *, basis: Literal["tokens", "residual"] = "tokens", embedding: EmbeddingName = "auto"
+) -> Spectrum:
+    """Which heads copy, by the eigenvalues of each one's OV circuit.
 
-    `basis="residual"` leaves the vocabulary out, and takes the eigenvalues of `W_V W_O`.
+    A positive eigenvalue means that attending to some mixture of tokens raises the logits of that same mixture.
+    A head's positivity is the sum of its eigenvalues over the sum of their sizes: 1 if all are positive, and -1 if
+    all are negative.
+
+    Args:
+        model: A TransformerLens model.
+        basis: "tokens" takes the circuit from tokens to logits. "residual" leaves the vocabulary out, and takes
+            `W_V W_O`.
+        embedding: What stands for a token, as in `qk_circuit`. On a model with MLPs, the default runs the first MLP
+            on every token, which takes most of the time. "plain" matches TransformerLens's own demo.
+
+    Returns:
+        A `Spectrum`, whose complex `.tensor` is [layer, head, d_head], largest first. `.positivity` is [layer, head].
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> positivity = tlc.ov_eigenvalues(tlc.load("mini-2l")).positivity
+        >>> positivity.tensor.shape
+        torch.Size([2, 8])
+        >>> bool(positivity.tensor[1, 0] > 0.9)  # L1H0 copies.
+        True
     """
     check_choice("basis", basis, ("tokens", "residual"))
-    view = read(model, "ov", "embed", "unembed") if basis == "tokens" else read(model, "ov")
+    in_tokens = basis == "tokens"
+    view = read(model, "ov", "embed", "unembed") if in_tokens else read(model, "ov")
     view.heads.need_layers(1, "ov_eigenvalues")
-    if basis == "tokens":
+    if in_tokens:
         view.need_square("ov_eigenvalues", "Use basis='residual', or see the circuit itself with circuit_table.")
-    X, layers = Embedding(view, embedding), range(view.heads.n_layers)
-    trip = once_per_kind(X, round_trip)
-    small = []
+    X = Embedding(view, embedding)
+    layers = range(view.heads.n_layers)
+
+    unembed_embed = once_per_kind(X, round_trip)
+    cycled = []  # For each layer, [head, d_head, d_head].
     for layer in progress(layers, "OV eigenvalues"):
         attention = view.attention(layer)
-        small.append((attention.W_O @ trip(layer) if basis == "tokens" else attention.W_O) @ attention.V.W)
-    return Spectrum(
-        title="OV eigenvalues",
-        tensor=lowrank.eigenvalues(torch.stack(small)),
-        conventions={"basis": basis} | ({"embedding": X.label(*layers)} if basis == "tokens" else {}),
-        notes=X.notes + left_out(view, *OF_OV, *OF_LOGITS) if basis == "tokens" else left_out(view, *OF_OV),
-    )
+        written = attention.W_O @ unembed_embed(layer) if in_tokens else attention.W_O
+        cycled.append(written @ attention.V.W)
+
+    conventions: dict[str, Any] = {"basis": basis}
+    notes = left_out(view, *OF_OV)
+    if in_tokens:
+        conventions["embedding"] = X.label(*layers)
+        notes = X.notes + notes + left_out(view, *OF_LOGITS)
+    values = lowrank.eigenvalues(torch.stack(cycled))
+    return Spectrum(title="OV eigenvalues", tensor=values, conventions=conventions, notes=notes)
 
 
 @analysis
 def qk_eigenvalues(
-    model: Any,
+    model: Model,
     *,
     key_via: HeadsLike | None = None,
     query_via: HeadsLike | None = None,
-    embedding: str = "auto",
+    embedding: EmbeddingName = "auto",
     offset: int = 0,
 ) -> Spectrum:
-    """Each head's QK eigenvalues. Positive ones mean that a token attends to its like.
+    """Which heads match like with like, by the eigenvalues of each one's QK circuit.
 
-    With `key_via` a previous-token head, they show induction: attending to what follows its like. Heads
-    that are not after the `via` heads are NaN. See `qk_circuit` for the options.
+    Positive eigenvalues mean that a token attends to itself, or to tokens like it. With `key_via` a previous-token
+    head, they show induction: a token attends to whatever followed an earlier copy of it.
+
+    Args:
+        model: A TransformerLens model.
+        key_via: Earlier heads, first to last, that move the token before the key reads it.
+        query_via: The same for the query.
+        embedding: What stands for a token, as in `qk_circuit`.
+        offset: With rotary positions, how many places back the source is.
+
+    Returns:
+        A `Spectrum`, whose complex `.tensor` is [layer, head, d_head], largest first. `.positivity` [layer, head] is
+        the sum of the eigenvalues over the sum of their sizes. Heads that are not after the `via` heads are NaN.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> spectrum = tlc.qk_eigenvalues(tlc.load("mini-2l"), key_via="L0H1")
+        >>> bool(spectrum.positivity.tensor[1, 0] > 0.9)  # L1H0 is an induction head.
+        True
     """
     view = read(model, *parts_for(key_via, query_via))
     view.heads.need_layers(1, "qk_eigenvalues")
     key_path, query_path = view.heads.chain(key_via), view.heads.chain(query_via)
-    first = max((head.layer + 1 for head in key_path + query_path), default=0)
-    if first == view.heads.n_layers:
-        raise CircuitsError(f"No head can read {max(key_path + query_path)}, which is in the last layer.")
-    X, conventions = Embedding(view, embedding), offset_convention(view, offset)
-    grams, small, seen_by = once_per_kind(X, gram), [], set()
-    for layer in progress(range(first, view.heads.n_layers), "QK eigenvalues"):
+    via_heads = key_path + query_path
+    first_layer = max(via_heads).layer + 1 if via_heads else 0
+    if first_layer == view.heads.n_layers:
+        raise CircuitsError(f"No head can read {max(via_heads)}, which is in the last layer. Name an earlier head.")
+    X = Embedding(view, embedding)
+    offset_used = offset_convention(view, offset)
+
+    shared_gram = once_per_kind(X, gram)
+    cycled, token_layers = [], set()
+    for layer in progress(range(first_layer, view.heads.n_layers), "QK eigenvalues"):
         attention = view.attention(layer)
-        origins = [path[0].layer if path else layer for path in (key_path, query_path)]
-        queries = through(view, query_path, attention.at_offset(attention.Q.W, offset))
-        small.append(through(view, key_path, attention.K.W).mT @ grams(*origins) @ queries)
-        seen_by.update(origins)
-    values = lowrank.eigenvalues(torch.stack(small))
+        W_Q = through(view, query_path, attention.at_offset(attention.Q.W, offset))
+        W_K = through(view, key_path, attention.K.W)
+        # Each side reads the tokens at the first head of its path.
+        key_layer = key_path[0].layer if key_path else layer
+        query_layer = query_path[0].layer if query_path else layer
+        cycled.append(W_K.mT @ shared_gram(key_layer, query_layer) @ W_Q)
+        token_layers |= {key_layer, query_layer}
+    values = lowrank.eigenvalues(torch.stack(cycled))
+    too_early = values.new_full((first_layer, *values.shape[1:]), complex("nan+nanj"))
+
     vias = {name: list(path) for name, path in (("key_via", key_path), ("query_via", query_path)) if path}
+    notes = X.notes + left_out(view, *OF_QK)
+    if vias:
+        notes += left_out(view, *OF_OV)
     return Spectrum(
         title="QK eigenvalues",
-        tensor=torch.cat([values.new_full((first, *values.shape[1:]), complex("nan+nanj")), values]),
-        conventions={"embedding": X.label(*seen_by), **vias, **conventions},
-        notes=X.notes + left_out(view, *OF_QK, *(OF_OV if vias else ())),
+        tensor=torch.cat([too_early, values]),
+        conventions={"embedding": X.label(*token_layers), **vias, **offset_used},
+        notes=notes,
     )
 
 
-@analysis
-def ov_eigenvectors(model: Any, head: HeadLike, *, k: int = 5, embedding: str = "auto") -> Table:
-    """A head's OV eigenvectors, read as their `k` heaviest tokens.
+def _left_eigenvectors(
+    values: Float[Tensor, "vocab d_head"], written: Float[Tensor, "d_head vocab"]
+) -> tuple[Complex[Tensor, " d_head"], Complex[Tensor, "d_head vocab"]]:
+    """The eigenvalues of `values @ written`, largest first and on the CPU, and a row vector for each.
 
-    Attending to that mixture of tokens adds the same mixture to the logits, times the eigenvalue. Each
-    vector has unit length, and is turned to make its heaviest entry real and positive.
+    If `y` is such a vector of the small matrix `written @ values`, then `y @ written` is one of the large.
+    """
+    eigenvalues, columns = torch.linalg.eig((written @ values).to(CPU).T)
+    order = eigenvalues.abs().argsort(descending=True, stable=True)
+    small = columns[:, order].T.to(written.device)
+    return eigenvalues[order], torch.complex(small.real @ written, small.imag @ written)
+
+
+def _heaviest_entries(vectors: Complex[Tensor, "n vocab"], k: int) -> tuple[Int[Tensor, "n k"], Complex[Tensor, "n k"]]:
+    """Any multiple of an eigenvector is one too. Take that of unit length whose heaviest entry is real and positive."""
+    ids = vectors.abs().topk(k).indices
+    entries = vectors.gather(1, ids) / vectors.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    phase = entries[:, :1].sgn()
+    return ids, entries * phase.conj()
+
+
+@analysis
+def ov_eigenvectors(model: Model, head: HeadLike, *, k: int = 5, embedding: EmbeddingName = "auto") -> Table:
+    """Which tokens make up each eigenvector of a head's OV circuit.
+
+    Attending to that mixture of tokens adds the same mixture to the logits, times the eigenvalue. Each vector has
+    unit length, and its heaviest entry is real and positive.
+
+    Args:
+        model: A TransformerLens model.
+        head: One head, such as "L1H0" or (1, 0).
+        k: How many of each vector's heaviest tokens to list.
+        embedding: What stands for a token, as in `qk_circuit`.
+
+    Returns:
+        A `Table`, whose `.tensor` [eigenvector, k] is the real part of each entry, largest eigenvalue first. `.df` has
+        the `eigenvalue`, the `token`, and the entry's real `weight` and `imaginary` part.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> vectors = tlc.ov_eigenvectors(tlc.load("mini-2l"), "L1H0", k=3)
+        >>> vectors.df["token"].tolist()[:3]  # The heaviest tokens of the first eigenvector.
+        ['ual', 'ld', 'FLAG']
     """
     view = read(model, "ov", "embed", "unembed")
     view.need_square("ov_eigenvectors")
     check_count("k", k)
+    k = min(k, view.vocabulary.size)
     layer, index = chosen = view.heads.one(head)
-    X, attention = Embedding(view, embedding), view.attention(layer)
-    outs = view.unembedding.table(attention.W_O[index])
-    small = (outs @ X.times(attention.V.W[index], layer)).to(CPU)
-    values, left = torch.linalg.eig(small.T)
-    order = values.abs().argsort(descending=True, stable=True)
-    values, left = values[order], left[:, order].T.to(view.device)
-    vectors = torch.complex(left.real @ outs, left.imag @ outs)
-    ids = vectors.abs().topk(min(k, view.vocabulary.size)).indices
-    weights = vectors.gather(1, ids) / vectors.norm(dim=1, keepdim=True).clamp(min=1e-30)
-    weights = (weights * weights[:, :1].sgn().conj()).flatten().to(CPU)
+    X = Embedding(view, embedding)
+    attention = view.attention(layer)
+
+    written = view.unembedding.table(attention.W_O[index])
+    eigenvalues, vectors = _left_eigenvectors(X.times(attention.V.W[index], layer), written)
+    ids, entries = _heaviest_entries(vectors, k)
+    token_ids, entries = ids.flatten().tolist(), entries.flatten().to(CPU)
     frame = pd.DataFrame(
         {
-            "eigenvector": [number for number in range(len(ids)) for _ in range(ids.shape[1])],
-            "eigenvalue": values.repeat_interleave(ids.shape[1]).tolist(),
-            "token": view.vocabulary.texts(ids.flatten().tolist()),
-            "token_id": ids.flatten().tolist(),
-            "weight": weights.real.tolist(),
-            "imaginary": weights.imag.tolist(),
+            "eigenvector": [number for number in range(len(ids)) for _ in range(k)],
+            "eigenvalue": eigenvalues.repeat_interleave(k).tolist(),
+            "token": view.vocabulary.texts(token_ids),
+            "token_id": token_ids,
+            "weight": entries.real.tolist(),
+            "imaginary": entries.imag.tolist(),
         }
     )
     return Table(
         title=f"OV eigenvectors of {chosen}",
-        tensor=columns_of(frame, "weight", outs).view(ids.shape),
+        tensor=columns_of(frame, "weight", like=written).view(ids.shape),
         conventions={"embedding": X.label(layer)},
         notes=X.notes + left_out(view, *OF_OV, *OF_LOGITS),
         _frame=frame,

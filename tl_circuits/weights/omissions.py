@@ -13,6 +13,7 @@ _SENTENCES = {
     "logit cap": "Logits are taken before their soft cap, which shrinks large ones but keeps their order.",
 }
 
+# The features that bear on each kind of figure.
 OF_QK = ("QK norm", "score cap", "window", "ALiBi")
 OF_OV = ("output norm",)
 OF_LOGITS = ("logit cap",)

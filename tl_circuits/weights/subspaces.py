@@ -1,13 +1,12 @@
 """Who uses which part of the residual stream.
 
-A reader or writer `M` is summed up by `G = M M^T` over the stream. No measure depends on the basis:
+A reader or writer `M` is summed up by its Gram matrix `G = M M^T` [d_model, d_model]. Rotating the stream changes no
+measure:
 
     dimensions = tr(G)^2 / tr(G G)                       (n, for n equal singular values)
     overlap    = tr(G G') / (norm(G) norm(G'))           (0 for disjoint subspaces, 1 for the same)
     deletion   = -cos(S, S OV_b), for a writer S         (1 if head b writes the exact opposite)
 """
-
-from typing import Any
 
 import pandas as pd
 import torch
@@ -19,11 +18,11 @@ from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.lowrank import Thin, pair_norms, pair_products, reduce_outer, unit
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
+from tl_circuits.host.library import Model
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.view import View
 from tl_circuits.results.findings import ResidualSubspaces
 from tl_circuits.results.scores import Scores, head_axis
-from tl_circuits.results.tables import columns_of
 from tl_circuits.weights.composition import layer_groups, reader, writer
 from tl_circuits.weights.eigenvalues import Square, gram
 from tl_circuits.weights.omissions import OF_OV, left_out
@@ -33,34 +32,54 @@ _COLUMNS = [f"{role.lower()}_{measure}" for measure in ("dimensions", "embedding
 
 
 def _ratio(top: Tensor, bottom: Tensor) -> Tensor:
+    """0 for a dead head."""
     return top / bottom.where(bottom != 0, 1)
 
 
-def _usage(thin: Thin, embeddings: list[Square]) -> Float[Tensor, "3 head"]:
-    size = torch.linalg.matrix_norm(thin @ thin.mT)
-    overlaps = [_ratio(((thin @ unit(G)) * thin).sum((1, 2)), size) for G in embeddings]
-    return torch.stack([_ratio(thin.square().sum((1, 2)), size).square(), *overlaps])
+def _usage(thin: Thin, embedding: Square, unembedding: Square) -> Float[Tensor, "3 head"]:
+    """Each head's dimensions, and its overlap with each of these two Gram matrices. Its own is `thin^T thin`."""
+    trace = thin.square().sum((1, 2))
+    norm = torch.linalg.matrix_norm(thin @ thin.mT)
+    measures = [_ratio(trace, norm).square()]
+    for G in (embedding, unembedding):
+        shared = ((thin @ unit(G)) * thin).sum((1, 2))
+        measures.append(_ratio(shared, norm))
+    return torch.stack(measures)
+
+
+def _layer_usage(attention: Attention, embedding: Square, unembedding: Square) -> Float[Tensor, "head column"]:
+    roles = [reader(attention, "Q"), reader(attention, "K"), reader(attention, "V"), writer(attention)]
+    usage = torch.stack([_usage(thin, embedding, unembedding) for thin in roles], 1)  # [measure, role, head]
+    return usage.flatten(0, 1).T
 
 
 def _head_deletion(written: Thin, attention: Attention) -> Float[Tensor, "a b"]:
-    agreement = (pair_products(written, attention.V.W.mT) * pair_products(written, attention.W_O)).sum((1, 3))
-    return -_ratio(agreement, pair_norms(written, reduce_outer(attention.V.W, attention.W_O.mT)))
+    """How far each of this layer's heads `b` deletes what each earlier head `a` wrote, which has norm 1."""
+    read_by_b = pair_products(written, attention.V.W.mT)
+    along_b_output = pair_products(written, attention.W_O)
+    agreement = (read_by_b * along_b_output).sum((1, 3))
+    moved_norm = pair_norms(written, reduce_outer(attention.V.W, attention.W_O.mT))
+    return -_ratio(agreement, moved_norm)
 
 
 def _embedding_deletion(G: Square, attention: Attention) -> Float[Tensor, " b"]:
+    """The same for what the embedding wrote, from its Gram matrix."""
     W_V, W_O = attention.V.W, attention.W_O
-    moved = ((W_V.mT @ G @ W_V) * (W_O @ W_O.mT)).sum((1, 2)).clamp(min=0)
-    return -_ratio(((W_O @ G) * W_V.mT).sum((1, 2)), (moved * G.trace()).sqrt())
+    agreement = ((W_O @ G) * W_V.mT).sum((1, 2))
+    moved_squared_norm = ((W_V.mT @ G @ W_V) * (W_O @ W_O.mT)).sum((1, 2)).clamp(min=0)
+    return -_ratio(agreement, (moved_squared_norm * G.trace()).sqrt())
 
 
-def _unembedding_gram(X: Embedding) -> Square:
-    view, unembedding = X.view, X.view.unembedding
-    parts = tiles(view.n_outputs, view.d_model, view.device)
-    columns = (unembedding.directions(part) - unembedding.mean_direction for part in parts)
-    return sum((part.T @ part for part in columns), start=unembedding.raw_bias.new_zeros(()))
+def _unembedding_gram(view: View) -> Square:
+    product = torch.zeros(view.d_model, view.d_model, dtype=view.dtype, device=view.device)
+    for part in tiles(view.n_outputs, view.d_model, view.device):
+        directions = view.unembedding.directions(part) - view.unembedding.mean_direction
+        product.addmm_(directions.T, directions)
+    return product
 
 
 def _deletion(view: View, of_embedding: list[Tensor]) -> Scores:
+    """[writer, layer, head], where the writers are the embedding and then every head."""
     n_layers, n_heads = view.heads.n_layers, view.heads.n_heads
     scores = torch.full((1 + n_layers * n_heads, n_layers, n_heads), torch.nan, dtype=view.dtype, device=view.device)
     for layer, row in enumerate(of_embedding):
@@ -68,42 +87,69 @@ def _deletion(view: View, of_embedding: list[Tensor]) -> Scores:
     for sources, writers, targets in layer_groups(view, "Deletion"):
         for target in targets:
             attention = view.attention(target)
-            for source, written in zip(range(sources.start, target), writers, strict=False):
-                scores[1 + source * n_heads :][:n_heads, target] = _head_deletion(written, attention)
-    writers_axis = {"writer": ["embedding", *map(str, view.heads.all())]}
-    title = "Deletion of what was written earlier"
+            for source, written in zip(sources, writers, strict=True):
+                if source < target:
+                    first = 1 + source * n_heads
+                    scores[first : first + n_heads, target] = _head_deletion(written, attention)
     return Scores(
-        title=title, tensor=scores, _axes=(writers_axis, head_axis(view.heads)), _value="deletion", _unit="deletion"
+        title="Deletion of what was written earlier",
+        tensor=scores,
+        _axes=({"writer": ["embedding", *map(str, view.heads.all())]}, head_axis(view.heads)),
+        _value="deletion",
+        _unit="deletion",
     )
 
 
+def _spectra(embedding: Square, unembedding: Square) -> pd.DataFrame:
+    """A matrix's singular values are the square roots of its Gram matrix's eigenvalues."""
+    rising = torch.linalg.eigvalsh(torch.stack([embedding, unembedding]).to(CPU).double())
+    of_embedding, of_unembedding = rising.flip(1).clamp(min=0).sqrt().numpy()
+    return pd.DataFrame({"dimension": range(len(embedding)), "embedding": of_embedding, "unembedding": of_unembedding})
+
+
 @analysis
-def residual_subspaces(model: Any) -> ResidualSubspaces:
+def residual_subspaces(model: Model) -> ResidualSubspaces:
     """How the embedding, the unembedding and each head share the residual stream.
 
-    For each head's `q`, `k`, `v` and `write`, `df` has its effective `dimensions` and its overlap with the
-    `embedding` and the `unembedding`. See `ResidualSubspaces` for the rest.
+    A matrix's effective dimensions are how many equal singular values it is worth. The overlap of two matrices is 0
+    if they use separate parts of the stream, and 1 if they use the same. Deletion is 1 for a head that writes the
+    exact opposite of what an earlier writer wrote, and -1 for one that repeats it.
+
+    Args:
+        model: A TransformerLens model.
+
+    Returns:
+        `ResidualSubspaces`, whose `.tensor` is [layer, head, 12]. For each head's `q`, `k`, `v` and `write`, `.df`
+        has its `dimensions` and its overlap with the `embedding` and the `unembedding`, as in `v_embedding`.
+        `.spectra` has the singular values of those two, and `.overlap` their overlap with each other. `.deletion`
+        is [writer, layer, head].
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> usage = tlc.residual_subspaces(tlc.load("mini-2l")).df.set_index("head")
+        >>> to_logits = usage["write_unembedding"]
+        >>> bool(to_logits["L1H0"] > to_logits["L0H1"])  # The unembedding reads more of what L1H0 writes.
+        True
     """
     view = read(model, *EVERY_PART)
+    n_layers, n_heads = view.heads.n_layers, view.heads.n_heads
     X = Embedding(view, "plain")
-    embeddings = [gram(X, 0, 0), _unembedding_gram(X)]
-    usage, of_embedding = [embeddings[0].new_zeros(0, len(_COLUMNS))], []
-    for layer in range(view.heads.n_layers):
+    embedding, unembedding = gram(X, 0, 0), _unembedding_gram(view)
+
+    usage = embedding.new_empty(n_layers, n_heads, len(_COLUMNS))
+    embedding_deletion = []
+    for layer in range(n_layers):
         attention = view.attention(layer)
-        thins = [*(reader(attention, kind) for kind in "QKV"), writer(attention)]
-        usage.append(torch.stack([_usage(thin, embeddings) for thin in thins], 1).flatten(0, 1).T)
-        of_embedding.append(_embedding_deletion(embeddings[0], attention))
-    frame = pd.DataFrame(torch.cat(usage).cpu().numpy(), columns=_COLUMNS)
-    frame.insert(0, "head", list(map(str, view.heads.all())))
-    singular = torch.linalg.eigvalsh(torch.stack(embeddings).to(CPU).double()).flip(1).clamp(min=0).sqrt()
+        usage[layer] = _layer_usage(attention, embedding, unembedding)
+        embedding_deletion.append(_embedding_deletion(embedding, attention))
+    frame = pd.DataFrame(usage.flatten(0, 1).cpu().numpy(), columns=_COLUMNS, copy=True)
+    frame.insert(0, "head", [str(head) for head in view.heads.all()])
     return ResidualSubspaces(
         title="Use of the residual stream",
-        tensor=columns_of(frame, _COLUMNS, embeddings[0]).view(view.heads.n_layers, view.heads.n_heads, len(_COLUMNS)),
-        spectra=pd.DataFrame(
-            {"dimension": range(view.d_model), "embedding": singular[0].numpy(), "unembedding": singular[1].numpy()}
-        ),
-        overlap=float((unit(embeddings[0]) * unit(embeddings[1])).sum()),
-        deletion=_deletion(view, of_embedding),
+        tensor=usage,
+        spectra=_spectra(embedding, unembedding),
+        overlap=float((unit(embedding) * unit(unembedding)).sum()),
+        deletion=_deletion(view, embedding_deletion),
         conventions={"embedding": "plain"},
         notes=X.notes + left_out(view, "QK norm", *OF_OV),
         _frame=frame,

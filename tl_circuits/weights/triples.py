@@ -1,0 +1,149 @@
+"""The search for each head's best (source, destination, out) triples. `skip_trigrams.py` has the formulas."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tl_circuits.core.attention import Attention
+from tl_circuits.core.devices import tiles
+from tl_circuits.core.heads import Head, by_layer
+from tl_circuits.core.progress import progress
+from tl_circuits.core.search import Product, best_rows
+from tl_circuits.host.embedding import Embedding
+
+_SOURCES_AT_ONCE = 128
+
+TokenRows = Iterable[Float[Tensor, "tile d_model"]]
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The tokens that may take a role, and how many to list. None lists them all, in the order that they were named."""
+
+    ids: Int[Tensor, " n"]
+    wanted: int | None
+
+    @property
+    def n_listed(self) -> int:
+        return len(self.ids) if self.wanted is None else min(self.wanted, len(self.ids))
+
+    def best(self, scores: Float[Tensor, "source n"]) -> Int[Tensor, "source listed"]:
+        """For each source, the places in `ids` of the tokens to list."""
+        if self.wanted is None:
+            return torch.arange(len(self.ids), device=scores.device).expand_as(scores)
+        return scores.topk(self.n_listed).indices
+
+
+class Roles(NamedTuple):
+    sources: Candidates
+    destinations: Candidates
+    outs: Candidates
+
+    @property
+    def n_triples(self) -> int:
+        """How many are listed for each head."""
+        return prod(role.n_listed for role in self)
+
+
+class Triples(NamedTuple):
+    ids: Int[Tensor, "triple 3"]  # Source, destination and out.
+    values: Float[Tensor, "triple 2"]  # qk and ov.
+
+    @classmethod
+    def joined(cls, parts: list["Triples"]) -> "Triples":
+        return cls(torch.cat([part.ids for part in parts]), torch.cat([part.values for part in parts]))
+
+
+def _every_combination(*columns: Tensor) -> Tensor:
+    """Columns that broadcast to [source, destination, out], as a row for each triple."""
+    return torch.stack(torch.broadcast_tensors(*columns), -1).flatten(0, 2)
+
+
+def _best_triples(qk: Product, ov: Product, weights: Float[Tensor, " vocab"], roles: Roles) -> Triples:
+    sources, destinations, outs = roles
+    if sources.wanted is None:
+        chosen = torch.arange(len(sources.ids), device=weights.device)
+    else:
+        chosen = best_rows(qk, ov, weights[sources.ids], sources.n_listed)
+
+    parts = []
+    for some in chosen.split(_SOURCES_AT_ONCE):
+        scores = qk.rows[some] @ qk.columns.T  # [source, destination]
+        logits = ov.rows[some] @ ov.columns.T  # [source, out]
+        best_destinations = destinations.best(scores * weights[destinations.ids])
+        best_outs = outs.best(logits)
+        ids = _every_combination(
+            sources.ids[some][:, None, None],
+            destinations.ids[best_destinations][:, :, None],
+            outs.ids[best_outs][:, None, :],
+        )
+        values = _every_combination(
+            scores.gather(1, best_destinations)[:, :, None],
+            logits.gather(1, best_outs)[:, None, :],
+        )
+        parts.append(Triples(ids, values))
+    return Triples.joined(parts)
+
+
+def _rows_for_each(
+    X: Embedding, heads: list[Head], ids: Int[Tensor, " n"]
+) -> Iterator[tuple[int, list[int], TokenRows]]:
+    """Each layer, its heads among these, and the rows of `X` that it sees."""
+    layers = by_layer(heads)
+    if len(heads) == 1:  # A lone head reads each row once, so the rows need not be held.
+        layer = heads[0].layer
+        parts = tiles(len(ids), X.view.d_model, X.view.device)
+        yield layer, layers[layer], (X.rows(ids[part], layer) for part in parts)
+    else:
+        for layer, rows in X.by_layer(layers, ids):
+            yield layer, layers[layer], [rows]
+
+
+def _queries_keys_values(attention: Attention, head: int, rows: TokenRows) -> tuple[Tensor, ...]:
+    """Each is [token, d_head]. Only the queries need their bias: the others' adds the same for every source."""
+    W_QKV = torch.cat([attention.projection(kind).W[head] for kind in "QKV"], 1)
+    parts = []
+    for tile in rows:
+        queries, keys, values = (tile @ W_QKV).chunk(3, 1)
+        if attention.Q.head_norm.rescales:  # A token alone has its own scale, so a table can have QK norm whole.
+            queries, keys = attention.Q.vectors(tile, head), attention.K.vectors(tile, head)
+        else:
+            queries = queries + attention.Q.b[head]
+        parts.append((queries, keys, values))
+    return tuple(torch.cat(vectors) for vectors in zip(*parts, strict=True))
+
+
+def find_triples(
+    X: Embedding, heads: list[Head], roles: Roles, weights: Float[Tensor, " vocab"], offset: int, suppressed: bool
+) -> Triples:
+    """Each head's triples in turn. A token's weight multiplies its score as a source or as a destination."""
+    view = X.view
+    # Each token that is read gets one row, in rising order of id. The start token's row comes last.
+    ids = torch.cat([roles.sources.ids, roles.destinations.ids]).unique()
+    source_rows = torch.searchsorted(ids, roles.sources.ids)
+    destination_rows = torch.searchsorted(ids, roles.destinations.ids)
+    ids = torch.cat([ids, ids.new_tensor([view.vocabulary.start])])
+    # The outs that are lowered most are those that the opposite circuit raises most.
+    sign = -1 if suppressed else 1
+
+    found: dict[Head, Triples] = {}
+    with progress(None, "Skip-trigrams", total=len(heads)) as bar:
+        for layer, indices, rows in _rows_for_each(X, heads, ids):
+            attention = view.attention(layer)
+            for index in indices:
+                queries, keys, values = _queries_keys_values(attention, index, rows)
+                queries = attention.at_offset(queries[destination_rows], offset) / attention.divisor
+                qk = Product(keys[source_rows] - keys[-1], queries)
+                written = view.unembedding.table(sign * attention.W_O[index])  # [d_head, vocab]
+                ov = Product(values[source_rows], written.T[roles.outs.ids])
+                found[Head(layer, index)] = _best_triples(qk, ov, weights, roles)
+                bar.update()
+
+    triples = Triples.joined([found[head] for head in heads])
+    triples.values[:, 1] *= sign
+    return triples
