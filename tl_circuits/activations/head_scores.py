@@ -1,11 +1,11 @@
 """How much attention each head pays to one kind of position.
 
-A score is the attention on the positions of that kind, averaged over the queries that have one, so a
+A score is the attention on the positions of that kind, averaged over the destinations that have one, so a
 perfect head scores 1.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Bool, Float
@@ -20,6 +20,7 @@ from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.hooks import hook_name
 from tl_circuits.host.inputs import Input
+from tl_circuits.host.library import Model
 from tl_circuits.host.support import read
 from tl_circuits.results.scores import Scores, head_axis
 
@@ -32,22 +33,28 @@ _TITLES = {
 Wanted = Bool[Tensor, "batch destination source"]
 
 
-def wanted_positions(batch: Batch, kind: str) -> Wanted:
+def _wanted_sources(batch: Batch, kind: str) -> Wanted:
+    """Where a perfect head of this kind would attend."""
+    is_real = batch.real[..., None]
     if kind == "previous_token":
         positions = torch.arange(batch.length, device=batch.tokens.device)
-        return (positions[:, None] - positions == 1) & batch.real[..., None]
-    earlier_copies = (batch.tokens[:, :, None] == batch.tokens[:, None]).tril(-1) & batch.real[..., None]
-    return earlier_copies.roll(1, -1) if kind == "induction" else earlier_copies
+        return (positions[:, None] - positions == 1) & is_real
+    is_same_token = batch.tokens[:, :, None] == batch.tokens[:, None, :]
+    earlier_copies = is_same_token.tril(-1) & is_real
+    if kind == "duplicate_token":
+        return earlier_copies
+    return earlier_copies.roll(1, -1)  # The position after each.
 
 
 def _attention_on(wanted: Wanted, pattern: Float[Tensor, "batch head destination source"]) -> Tensor:
+    """Each head's total."""
     return pattern.where(wanted[:, None], 0).sum((0, 2, 3))
 
 
 @analysis
 def head_scores(
-    model: Any,
-    kind: str,
+    model: Model,
+    kind: Literal["induction", "previous_token", "duplicate_token"],
     input: Input | None = None,
     *,
     positions: Positions | None = None,
@@ -55,27 +62,49 @@ def head_scores(
     cache: Any = None,
     seed: int = 0,
 ) -> Scores:
-    """Scores [layer, head], by default on `repeated_tokens(model, seed=seed)`.
+    """Which heads are induction heads, previous-token heads or duplicate-token heads, by where they attend.
 
-    `kind` is `"previous_token"`, `"duplicate_token"` (earlier copies of the query's token) or
-    `"induction"` (the positions just after those copies). `positions` (indices, a slice or a mask) are the
-    queries to average over. `start_token` is as in `repeated_tokens`.
+    A score is the attention that a head pays to one kind of position, averaged over the destinations that have
+    such a position. A perfect head scores 1.
+
+    Args:
+        model: A TransformerLens model.
+        kind: "previous_token" counts the position just before. "duplicate_token" counts earlier copies of the
+            destination's own token. "induction" counts the positions just after those copies.
+        input: Text, a list of texts, a tensor of ids, a tokenizer's output, or a `Corpus`. By default,
+            `repeated_tokens(model, seed=seed)`.
+        positions: The destinations to average over: indices, a slice or a mask. By default, all.
+        start_token: As in `repeated_tokens`.
+        cache: The `ActivationCache` of this input, to save a run.
+        seed: Chooses the default input.
+
+    Returns:
+        `Scores`, whose `.tensor` is [layer, head].
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> tlc.head_scores(model, "previous_token").top(1)["head"].tolist()
+        ['L0H1']
     """
     check_choice("kind", kind, _TITLES)
     view = read(model, "heads").starting_with(start_token)
     view.heads.need_layers(1, "head_scores")
     names = [hook_name("pattern", layer) for layer in range(view.heads.n_layers)]
-    run, totals, queries = run_or_probe(view, input, cache, seed=seed, min_length=2), [], []
+    run = run_or_probe(view, input, cache, seed=seed, min_length=2)
     chosen = chosen_mask(positions, run.batch)
+
+    totals, counts = [], []
     for piece in run.pieces(_TITLES[kind]):
-        wanted = wanted_positions(piece.batch, kind) & chosen[piece.rows, :, None]
+        wanted = _wanted_sources(piece.batch, kind) & chosen[piece.rows, :, None]
         totals.append(torch.stack(piece.get(names, partial(_attention_on, wanted))))
-        queries.append(wanted.any(-1).sum())
-    if not (n_queries := torch.stack(queries).sum()):
+        counts.append(wanted.any(-1).sum())
+    n_destinations = torch.stack(counts).sum()
+    if n_destinations == 0:
         if positions is not None:
             raise CircuitsError(f"None of these positions has a {kind} position to attend to. Choose later ones.")
         raise CircuitsError(f"No token repeats in this input, so it has no {kind} score. Leave the input out.")
-    scores = torch.stack(totals).sum(0) / n_queries
+    scores = torch.stack(totals).sum(0) / n_destinations
     run.check_finite(scores)
     probe = {"input": "repeated tokens", "seed": seed} if input is None else {}
     return Scores(

@@ -8,9 +8,11 @@ from tl_circuits.host.view import View
 
 
 def token_labels(run: Run) -> dict[str, Any]:
-    tokens, length = run.batch.tokens.cpu(), run.batch.length
-    texts = run.view.vocabulary.texts(tokens.flatten().tolist())
-    return {"_tokens": [texts[at : at + length] for at in range(0, len(texts), length)], "_ids": tokens.clone()}
+    """A result's fields for each row's tokens, as text and as ids."""
+    ids, length = run.batch.tokens.cpu(), run.batch.length
+    texts = run.view.vocabulary.texts(ids.flatten().tolist())
+    rows = [texts[first : first + length] for first in range(0, len(texts), length)]
+    return {"_tokens": rows, "_ids": ids.clone()}
 
 
 def longest_row(view: View, batch: Batch) -> list[str]:

@@ -1,7 +1,7 @@
 """What is measured on a pass: an answer's logit, the loss, or the user's own metric.
 
-Each is given the end of a pass from `first_scored` on, and the function that makes logits of it, so that only what
-is scored need be unembedded.
+A measure is given `end`, the final stream from position `first_scored` on, and `unembed`, the function that makes
+logits of it. So only the positions that are scored need be unembedded.
 """
 
 import inspect
@@ -25,30 +25,35 @@ Metric = Callable[..., Any]
 Unembed = Callable[[Tensor], Tensor]
 
 _UNSPLIT_LOGITS = 2**26  # Up to this many, a metric sees the whole batch at once.
+_TILES_A_PIECE = 32  # A tile is sized for one product. A whole forward pass may hold more.
 
 
 class Measure(ABC):
-    """`rows` always says which rows of the whole batch a pass holds."""
+    """A pass may hold only some rows of the whole batch, and `rows` always says which."""
 
     unit: str
     notes: tuple[str, ...] = ()
-    has_errors = True
+    has_errors = True  # Whether each row gets a value of its own, so that a standard error can be taken.
 
     def __init__(self, view: View, batch: Batch) -> None:
         self.view, self.batch = view, batch
 
     @abstractmethod
-    def first_scored(self, rows: slice) -> int: ...
+    def first_scored(self, rows: slice) -> int:
+        """The first position that is needed."""
 
     @abstractmethod
-    def __call__(self, end: Tensor, unembed: Unembed, rows: slice) -> Float[Tensor, "batch n"]: ...
+    def __call__(self, end: Tensor, unembed: Unembed, rows: slice) -> Float[Tensor, "batch n"]:
+        """Each row's values."""
 
     def counted(self, rows: slice) -> Bool[Tensor, "batch n"]:
+        """Which of those values count."""
         return self.batch.real[rows, :1]
 
     def pieces(self, numbers_per_token: int) -> list[slice]:
         """Rows that fit together, if each token takes this much room. Each piece is spread over the whole batch."""
-        count = len(list(tiles(len(self.batch), self.batch.length * numbers_per_token // 32, self.view.device)))
+        row_size = self.batch.length * numbers_per_token
+        count = len(list(tiles(len(self.batch), row_size // _TILES_A_PIECE, self.view.device)))
         return [slice(first, None, count) for first in range(count)]
 
 
@@ -57,11 +62,11 @@ class Answer(Measure):
 
     def __init__(self, view: View, batch: Batch, target: Any, versus: Any) -> None:
         super().__init__(view, batch)
-        tokens = [
-            self._ids(name, given) for name, given in (("target", target), ("versus", versus)) if given is not None
-        ]
-        self.ids: Int[Tensor, "batch token"] = torch.stack(tokens, 1)
-        self.signs = torch.tensor([1, -1][: len(tokens)], dtype=view.dtype, device=view.device)
+        columns = [self._ids("target", target)]
+        if versus is not None:
+            columns.append(self._ids("versus", versus))
+        self.ids: Int[Tensor, "batch token"] = torch.stack(columns, 1)
+        self.signs = torch.tensor([1] if versus is None else [1, -1], dtype=view.dtype, device=view.device)
         self.unit = "logit" if versus is None else "logit difference"
         self._lengths = batch.lengths.tolist()
 
@@ -82,12 +87,15 @@ class Answer(Measure):
 
     def last_of(self, end: Tensor, rows: slice) -> Tensor:
         """Each row's last real position, keeping the axis."""
-        places = self.batch[rows].lengths - 1 - (self.batch.length - end.shape[1])
+        n_left_out = self.batch.length - end.shape[1]
+        places = self.batch[rows].lengths - 1 - n_left_out
         return end.gather(1, places[:, None, None].expand(-1, 1, end.shape[2]))
 
     def uncapped(self, scaled: Tensor, unembedding: Unembedding, rows: slice) -> Float[Tensor, "batch token"]:
+        """The answer tokens' logits before any soft cap, from a stream that is already divided by the norm's scale."""
         ids = self.ids[rows]
-        return (unembedding.norm.affine(scaled) * unembedding.columns(ids)).sum(-1) + unembedding.raw_bias[ids]
+        normed = unembedding.norm.affine(scaled)
+        return (normed * unembedding.columns(ids)).sum(-1) + unembedding.raw_bias[ids]
 
     def __call__(self, end: Tensor, unembed: Unembed, rows: slice) -> Float[Tensor, "batch 1"]:
         last = self.last_of(end, rows)
@@ -105,7 +113,8 @@ class Loss(Measure):
 
     def __init__(self, view: View, batch: Batch, scored: Bool[Tensor, "batch seq-1"]) -> None:
         super().__init__(view, batch)
-        self.scored, self._first = scored, int(scored.any(0).long().argmax())
+        self.scored = scored
+        self._first = int(scored.any(0).long().argmax())
 
     def first_scored(self, rows: slice) -> int:
         return self._first
@@ -115,21 +124,24 @@ class Loss(Measure):
 
     def __call__(self, end: Tensor, unembed: Unembed, rows: slice) -> Float[Tensor, "batch n"]:
         targets = self.batch.targets[rows, self._first :].where(self.counted(rows), 0)  # Others may have no logit.
-        places, wanted = end[:, :-1].flatten(0, 1), targets.flatten()
+        streams, wanted = end[:, :-1].flatten(0, 1), targets.flatten()
         losses = torch.empty_like(wanted, dtype=self.view.dtype)
-        for part in vocabulary_tiles(len(places), self.view.vocabulary.size, self.view.device):
-            logits = unembed(places[None, part])[0]
+        for part in vocabulary_tiles(len(streams), self.view.vocabulary.size, self.view.device):
+            logits = unembed(streams[None, part])[0]
             losses[part] = torch.nn.functional.cross_entropy(logits, wanted[part], reduction="none")
         return losses.view(targets.shape)
 
 
 def _wants_mask(metric: Metric) -> bool:
-    """A third argument with a default of its own, such as `per_prompt=False`, is not for the mask."""
+    """Whether it has a third argument for the mask. One with a default of its own, like `per_prompt=False`, is not."""
     try:
         parameters = list(inspect.signature(metric).parameters.values())
     except (TypeError, ValueError):
         return False
-    if len(parameters) < 3 or "POSITIONAL_O" not in (third := parameters[2]).kind.name:
+    if len(parameters) < 3:
+        return False
+    third = parameters[2]
+    if third.kind not in (third.POSITIONAL_ONLY, third.POSITIONAL_OR_KEYWORD):
         return False
     return third.default is third.empty or (third.default is None and "mask" in third.name)
 
@@ -146,7 +158,9 @@ class UsersMetric(Measure):
                 "ablation_sweep measures the loss if you leave it out."
             )
         super().__init__(view, batch)
-        self.metric, self._wants_mask, self._is_padded = metric, _wants_mask(metric), not bool(batch.real.all())
+        self.metric = metric
+        self._wants_mask = _wants_mask(metric)
+        self._is_padded = not bool(batch.real.all())
 
     def first_scored(self, rows: slice) -> int:
         return 0
@@ -155,13 +169,17 @@ class UsersMetric(Measure):
         """Each row's padding takes its last real position, so that `logits[:, -1]` is right for every row."""
         if not self._is_padded:
             return end
-        places = torch.arange(end.shape[1], device=end.device).minimum(self.batch[rows].lengths[:, None] - 1)
+        last_real = self.batch[rows].lengths[:, None] - 1
+        places = torch.arange(end.shape[1], device=end.device).minimum(last_real)
         return end.gather(1, places[..., None].expand_as(end))
 
     def of_logits(self, logits: Tensor, rows: slice) -> Float[Tensor, " batch"]:
-        """A single number for the whole batch is given to every row."""
+        """The metric's value for each row. A single number for the whole batch is given to every row."""
         batch = self.batch[rows]
-        returned = self.metric(logits, batch.tokens.clone(), *([batch.real.clone()] if self._wants_mask else []))
+        arguments = [logits, batch.tokens.clone()]
+        if self._wants_mask:
+            arguments.append(batch.real.clone())
+        returned = self.metric(*arguments)
         try:
             value = torch.as_tensor(returned, device=self.view.device, dtype=self.view.dtype)
         except (TypeError, ValueError, RuntimeError):
@@ -178,21 +196,26 @@ class UsersMetric(Measure):
         return self.of_logits(unembed(self.filled(end, rows)), rows)[:, None]
 
     def _judges_rows_alone(self, rows: slice) -> bool:
-        """Whether it gives the same for some rows together as for each alone. One that closes over a list of
-        answers does not, and must see the whole batch."""
+        """Whether the metric gives the same for these rows together as for each alone.
+
+        One that closes over a list of answers does not, and must see the whole batch.
+        """
         logits = self.filled(Run(self.view, self.batch, rows=rows).own_logits(), rows)
-        numbers = range(len(self.batch))[rows]
         try:
             together = self.of_logits(logits.clone(), rows)
             is_mean = not self.has_errors
-            alone = torch.cat([self.of_logits(logits[i, None].clone(), slice(n, n + 1)) for i, n in enumerate(numbers)])
+            each = []
+            for place, row in enumerate(range(len(self.batch))[rows]):
+                each.append(self.of_logits(logits[place, None].clone(), slice(row, row + 1)))
+            alone = torch.cat(each)
         except (RuntimeError, IndexError, ValueError, AssertionError):
             return False
         return torch.allclose(together, alone.mean() if is_mean else alone, rtol=1e-4, atol=1e-5)
 
     def for_rows(self, rows: Int[Tensor, " n"]) -> "UsersMetric":
         """A metric that must see the whole batch still does, with zeros for the other rows' logits."""
-        if len(rows) == len(self.batch) or self._judges_rows_alone(slice(0, None, max(1, len(self.batch) // 8))):
+        some_rows = slice(0, None, max(1, len(self.batch) // 8))
+        if len(rows) == len(self.batch) or self._judges_rows_alone(some_rows):
             return UsersMetric(self.view, self.batch[rows], self.metric)
 
         def within_whole_batch(logits: Tensor, tokens: Tensor) -> Tensor:
@@ -207,6 +230,7 @@ class UsersMetric(Measure):
         return UsersMetric(self.view, self.batch[rows], within_whole_batch)
 
     def pieces(self, numbers_per_token: int) -> list[slice]:
+        """The whole batch at once, unless its logits would be large and the metric can take a few rows at a time."""
         n_logits = self.batch.tokens.numel() * self.view.n_outputs
         numbers_per_token += 2 * self.view.n_outputs
         pieces = super().pieces(numbers_per_token)
@@ -221,8 +245,10 @@ class UsersMetric(Measure):
 
 
 def chosen_measure(view: View, batch: Batch, target: Any, versus: Any, metric: Any) -> Answer | UsersMetric:
-    if (target is None) == (metric is None) or (metric is not None and versus is not None):
-        raise CircuitsError(
-            "Say what to measure: either target= (and perhaps versus=), the answer's token, or metric=, a function."
-        )
-    return Answer(view, batch, target, versus) if metric is None else UsersMetric(view, batch, metric)
+    if metric is None and target is not None:
+        return Answer(view, batch, target, versus)
+    if metric is not None and target is None and versus is None:
+        return UsersMetric(view, batch, metric)
+    raise CircuitsError(
+        "Say what to measure: either target= (and perhaps versus=), the answer's token, or metric=, a function."
+    )

@@ -18,6 +18,8 @@ _MOST_LISTED = 12
 
 @dataclass(frozen=True)
 class Scored:
+    """The predictions that count, and what a result should say of that choice."""
+
     mask: Bool[Tensor, "batch seq-1"]
     notes: tuple[str, ...]
     conventions: dict[str, Any]
@@ -36,7 +38,10 @@ def in_words(mask: Bool[Tensor, "batch seq"]) -> str:
 
 
 def chosen_mask(positions: Any, batch: Batch) -> Bool[Tensor, "batch seq"]:
-    """A mask may be one short, as a tensor of losses is, since the last position predicts nothing."""
+    """The user's `positions` as a mask over the batch.
+
+    A mask of theirs may be one short, as a tensor of losses is, since the last position predicts nothing.
+    """
     chosen = as_positions(positions)
     if isinstance(chosen, Tensor) and chosen.shape[1] == batch.length - 1:
         chosen = torch.nn.functional.pad(chosen, (0, 1))
@@ -47,7 +52,10 @@ def chosen_mask(positions: Any, batch: Batch) -> Bool[Tensor, "batch seq"]:
 
 
 def position_conventions(positions: Any, mask: Bool[Tensor, "batch seq"]) -> dict[str, str]:
-    return {} if as_positions(positions) is None else {"positions": in_words(mask)}
+    """A result's record of the positions, unless all of them count."""
+    if as_positions(positions) is None:
+        return {}
+    return {"positions": in_words(mask)}
 
 
 def _trained_positions(view: View, batch: Batch, option: str) -> tuple[list[int] | None, list[str]]:
@@ -55,7 +63,8 @@ def _trained_positions(view: View, batch: Batch, option: str) -> tuple[list[int]
     task = provenance(view.model).training.get("task")
     if task is None:
         return None, []
-    places, length, notes = task["loss_positions"], task["row_length"], []
+    places, length = task["loss_positions"], task["row_length"]
+    notes = []
     if task["varies_by_row"]:
         notes.append(f"In training, the positions that count differed from row to row. Pass their mask as {option}=.")
     if len(places) == length - 1:
@@ -69,7 +78,10 @@ def _trained_positions(view: View, batch: Batch, option: str) -> tuple[list[int]
 
 
 def scored_predictions(view: View, batch: Batch, positions: Any, option: str = "positions") -> Scored:
-    """The next-token predictions that count: at `positions`, else where the model was trained, else everywhere."""
+    """The next-token predictions that count: at `positions`, else where the model was trained, else everywhere.
+
+    `option` is the name of the user's argument, for messages.
+    """
     notes: list[str] = []
     if positions is None:
         positions, notes = _trained_positions(view, batch, option)
