@@ -15,7 +15,7 @@ from tl_circuits.core.errors import CircuitsError
 from tl_circuits.corpora.columns import ADVICE, IDS, Column, Rows, is_sequence
 from tl_circuits.corpora.notes import Notes
 
-PIECE = 2**16
+PIECE = 2**16  # Characters of a document that are read at a time.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ def _is_number(value: Any) -> bool:
 
 def documents_of(column: Column, source: str, notes: Notes) -> Iterator[Document]:
     """A document for each cell. An empty cell gives an empty one, so that it is counted as skipped."""
-    held, numbers = None, 0
+    held = None  # What the column has held so far: "text" or "ids".
+    numbers = 0
     for where, cell in column.cells:
         if is_sequence(cell) and held != "text" and not numbers:
             held = "ids"
@@ -100,7 +101,8 @@ def documents_of_array(open_array: Callable[[], Any], source: str, notes: Notes)
         raise CircuitsError(
             f"{source} is {dtype} shaped {list(shape)}. Ids are whole numbers, shaped [tokens] or [documents, tokens]."
         )
-    step = max(1, 8 * PIECE // max(1, dtype.itemsize * int(np.prod(shape[1:]))))
+    row_bytes = max(1, dtype.itemsize * int(np.prod(shape[1:])))
+    step = max(1, 8 * PIECE // row_bytes)
     blocks = (np.array(open_array()[at : at + step]) for at in range(0, shape[0], step))
     if is_ids and len(shape) == 1:
         yield TokenStream((block.astype(np.int64) for block in blocks), source)

@@ -37,36 +37,54 @@ def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_FALLBACK, _as_windows_1252)
 
 
+def _declared_or_wide(head: bytes) -> str | None:
+    """The encoding that a byte-order mark names, or else UTF-16 if every other byte tends to be zero."""
+    for mark, name in _MARKS:
+        if head.startswith(mark):
+            return name
+    even_zeros, odd_zeros = head[0::2].count(0), head[1::2].count(0)
+    if max(even_zeros, odd_zeros) > len(head) / 4 and min(even_zeros, odd_zeros) <= len(head) / 100:
+        name = "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
+        if not _CONTROL.search(head.decode(name, "ignore").encode()):
+            return name
+    return None
+
+
+def _is_binary(head: bytes) -> bool:
+    n_controls = len(_CONTROL.findall(head))
+    return head.startswith(_SIGNATURES) or head.count(0) > 2 or n_controls > max(2, len(head) / 50)
+
+
+def _count_as_utf8(head: bytes, rest: IO[bytes]) -> tuple[int, int, int]:
+    """How many characters there are, how many are not ASCII, and how many of those are stray bytes, not UTF-8."""
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    total = not_ascii = stray = 0
+    block = head
+    while True:
+        text = decoder.decode(block, final=not block)
+        total += len(text)
+        if not text.isascii():
+            not_ascii += len(text) - len(text.encode("ascii", "ignore"))
+            stray += len(_STRAY_BYTE.findall(text))
+        if not block:
+            return total, not_ascii, stray
+        block = rest.read(_BLOCK)
+
+
 def encoding_of(path: Path, notes: Notes) -> str:
     """The file's encoding, with a warning if that was a guess."""
     with open_bytes(path) as file:
         head = file.read(8192)
-        for mark, name in _MARKS:
-            if head.startswith(mark):
-                return name
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > len(head) / 4 and min(even, odd) <= len(head) / 100:
-            name = "utf-16-be" if even > odd else "utf-16-le"
-            if not _CONTROL.search(head.decode(name, "ignore").encode()):
-                return name
-        if head.startswith(_SIGNATURES) or head.count(0) > 2 or len(_CONTROL.findall(head)) > max(2, len(head) / 50):
+        if name := _declared_or_wide(head):
+            return name
+        if _is_binary(head):
             raise NotText(f"{shown(path)} is binary, not text.")
-        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        total = foreign = stray = 0
-        while True:
-            text = decoder.decode(head, final=not head)
-            total += len(text)
-            if not text.isascii():
-                foreign += len(text) - len(text.encode("ascii", "ignore"))
-                stray += len(_STRAY_BYTE.findall(text))
-            if not head:
-                break
-            head = file.read(_BLOCK)
+        total, not_ascii, stray = _count_as_utf8(head, file)
     if not stray:
         return "utf-8"
     if stray > max(0.3 * total, 10):
         raise NotText(f"{shown(path)} is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    if 2 * stray > foreign:
+    if 2 * stray > not_ascii:
         notes.warn(f"{path} is not UTF-8, and was read as Windows-1252.")
         return "cp1252"
     notes.warn(f"{path} has {stray} bytes that are not UTF-8, which were read as Windows-1252.")

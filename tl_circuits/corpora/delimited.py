@@ -56,6 +56,7 @@ def _find_layout(lines: list[str], usual: str, column: str | None, header: bool)
     """Spreadsheets may put a title or a `sep=` line above the header."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
     delimiters = declared[1] if declared else usual + _DELIMITERS
+    # The numbers of the lines that hold more than delimiters.
     filled = [number for number, line in enumerate(lines) if line.strip(_DELIMITERS + " \n")]
     if declared:
         filled = filled[1:]
@@ -76,7 +77,8 @@ def _find_layout(lines: list[str], usual: str, column: str | None, header: bool)
                 continue
             if all(_is_title(lines[above], heading, delimiter, set_apart) for above in filled[:place]):
                 return _Layout(number, delimiter)
-    return _Layout(filled[0], max(delimiters, key=lines[filled[0]].count))
+    commonest = max(delimiters, key=lines[filled[0]].count)
+    return _Layout(filled[0], commonest)
 
 
 def _rows(file: File, layout: _Layout) -> Rows:

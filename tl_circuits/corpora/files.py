@@ -46,7 +46,7 @@ def missing(name: Any) -> CircuitsError:
 
 
 def _expanded(name: Any) -> str | None:
-    """A name that could be a path, with `~` spelt out."""
+    """A name that could be a path, with `~` expanded."""
     text = os.fspath(name) if isinstance(name, str | os.PathLike) else ""
     if not text or "\n" in text or "\0" in text or len(text) > 1024:
         return None
@@ -58,6 +58,7 @@ def _exists(name: Any) -> bool:
 
 
 def matches(name: Any) -> list[Path]:
+    """The path itself if it exists, or else what it matches as a glob."""
     if (path := _expanded(name)) is None:
         return []
     try:
@@ -88,6 +89,8 @@ def names_files(items: Sequence[Any]) -> bool:
 
 
 class Finder:
+    """Turns the names that a user gave into the files to read, and notes what it skips."""
+
     def __init__(self, column: str | None, split: str | None, notes: Notes) -> None:
         self.column, self.split, self.notes = column, split, notes
         self.found_splits = False
@@ -120,6 +123,7 @@ class Finder:
         return _readable(list(inside), name, self.column, self.notes)
 
     def _folder(self, folder: Path, *, named: bool = False) -> list[Path]:
+        """One split of a dataset, or all the files of any other folder. It is `named` if the user gave it directly."""
         splits = repositories.saved_splits(folder)
         if splits is None:
             is_declared = repositories.is_declared(folder)
@@ -176,7 +180,8 @@ def _readable(paths: list[Path], name: Any, column: str | None, notes: Notes) ->
             f"Most of {shown(name)} would be skipped: {lost:,} of {lost + kept:,} bytes. {largest} "
             f"Unpack or convert those, or name only the files to read, with a glob such as {quoted('**/*.txt')}."
         )
-    if _size([file for file in files if file.format == "json"]) < kept / 2:
+    json_size = _size([file for file in files if file.format == "json"])
+    if json_size < kept / 2:
         return [_settings_as_text(file, column, notes) for file in files]
     return files
 

@@ -25,21 +25,31 @@ def read_corpus(
     split: str | None = None,
     header: bool = True,
 ) -> Corpus:
-    """Tokenise text as a stream. By default the text is the running Python's standard library.
+    """Turn files or Python objects into tokens, for `train` and for the analyses that count or measure on text.
 
-    `source` is a file, folder or glob, or a list of them; a list of texts; an array of ids; or a `datasets`
-    dataset or a data frame. Each row of JSON, JSON Lines, Parquet, Arrow, CSV and TSV is a document, `.npy`
-    holds ids, and any other file is one document. Files may be compressed with gzip, zstd, xz or bzip2.
+    The text is read as a stream, so it need not fit in memory. Each row of JSON, JSON Lines, Parquet, Arrow, CSV and
+    TSV is a document, `.npy` holds ids, and any other file is one document. Files may be compressed with gzip, zstd,
+    xz or bzip2. Print the result to see what was read.
 
-    `column` holds the documents: by default `text`, else `input_ids`, else the only one that could.
-    `split` is the part of a dataset's folder to read, by default `train`. With `header=False`, a CSV or
-    TSV file starts with a document, and its columns are numbered from 1.
+    Args:
+        source: A file, folder or glob, or a list of them; a list of texts; an array of ids; or a `datasets` dataset
+            or a data frame. By default, the source code of the running Python's standard library.
+        tokenizer: A tokenizer, a model, or the name of either. For text without one, a new tokenizer is trained, by
+            byte-pair encoding (BPE) over bytes.
+        column: The column that holds the documents. By default `text`, else `input_ids`, else the only one that could.
+        vocab_size: How many tokens a new tokenizer has.
+        split: The part of a dataset to read. For a dataset's folder, it is by default `train`.
+        header: Whether a CSV or TSV file has a header. Without one, its columns are numbered from 1.
 
-    `tokenizer` is a tokenizer, a model, or the name of either. For text without one, a byte-level BPE of
-    `vocab_size` tokens is trained, and becomes the result's `tokenizer`. Print the result to see what was read.
+    Returns:
+        A `Corpus`. Its `.tokens` are flat ids [token], with the start token between documents. It also has the
+        `.tokenizer`, `.n_documents`, the `.sources` that were read, and `.notes` on all that was skipped or guessed.
 
-    >>> read_corpus(["A first document.", "A second."], tokenizer="mini-2l").n_documents
-    2
+    Example:
+        >>> import tl_circuits as tlc
+        >>> corpus = tlc.read_corpus(["A first document.", "A second."], tokenizer="mini-2l")
+        >>> corpus.n_documents
+        2
     """
     if tokenizer is not None:
         tokenizer = own_tokenizer(tokenizer)
@@ -65,6 +75,7 @@ def read_corpus(
 
 
 def _scratch(stack: ExitStack) -> IO[bytes]:
+    """A temporary file that closes with `stack`."""
     file = tempfile.TemporaryFile()  # noqa: SIM115
 
     @stack.callback

@@ -27,6 +27,7 @@ _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|d
 
 
 def is_paperwork(path: Path) -> bool:
+    """Whether it is about a dataset rather than part of it: a README, a licence, metadata or a cache."""
     return bool(_PAPERWORK.fullmatch(path.name))
 
 
@@ -64,7 +65,7 @@ def saved_splits(folder: Path) -> Splits | None:
 
 
 def _card(folder: Path) -> dict[str, Any]:
-    """The YAML at the top of a README."""
+    """A dataset's card: the YAML at the top of its README."""
     try:
         found = _CARD.match((folder / "README.md").read_text("utf-8-sig"))
         card = yaml.safe_load(found[1]) if found else None

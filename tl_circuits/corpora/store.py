@@ -80,7 +80,8 @@ class Store:
                 first_place = self.total
             if self.size is not None:
                 before = np.concatenate([[-1 if last is None else last], ids[:-1]])
-                places = self.total - 1 + np.flatnonzero((before == self.start) & (ids != self.start))
+                follows_start_token = (before == self.start) & (ids != self.start)
+                places = self.total - 1 + np.flatnonzero(follows_start_token)
                 self._mark(places[places > first_place].tolist(), source)
             self.extend(ids)
             last = ids[-1]

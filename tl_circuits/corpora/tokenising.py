@@ -15,7 +15,8 @@ from tl_circuits.corpora.store import Store
 from tl_circuits.host.tokenizer import START, assemble, describe
 
 _WORD_END = re.compile(r"(?<=\S)\s")
-_SEAM = 256
+_SEAM = 256  # Characters on each side of a cut, which are tokenised to see that it changes nothing.
+_CUTS_TRIED = 8
 _BATCH_CHARACTERS = 2**18
 _BATCH_SEGMENTS = 2**12
 _BYTES_A_CHARACTER = 400  # What the tokenizers library holds while it works on one stretch of text.
@@ -30,6 +31,7 @@ def _mixed(source: Source) -> CircuitsError:
 
 
 def opens_with_ids(documents: Documents) -> bool:
+    """Whether the first document that is not empty is already tokenised."""
     for _, document in documents:
         if not isinstance(document, Text):
             return True
@@ -78,8 +80,10 @@ def _segments(pieces: Iterable[str], encoder: Any, source: Source) -> Iterator[s
 
     pending = ""
     for piece in pieces:
-        seam, pending = len(pending), pending + piece
-        for match in islice(_WORD_END.finditer(pending, seam, len(pending) - _SEAM), 8 if seam else 0):
+        n_earlier = len(pending)
+        pending += piece
+        word_ends = _WORD_END.finditer(pending, n_earlier, len(pending) - _SEAM)
+        for match in islice(word_ends, _CUTS_TRIED if n_earlier else 0):  # A first piece may be the whole document.
             cut = match.start()
             left, right = pending[max(0, cut - _SEAM) : cut], pending[cut : cut + _SEAM]
             if ids(left) + ids(right) == ids(left + right):
@@ -89,7 +93,8 @@ def _segments(pieces: Iterable[str], encoder: Any, source: Source) -> Iterator[s
         if len(pending) > 4 * _BATCH_CHARACTERS:
             what = f"Tokenising {len(pending):,} characters of {source.name} with no break between words"
             check_fits(what, len(pending) * _BYTES_A_CHARACTER, CPU, "Divide the text into lines or documents.")
-    if pending and (not pending.isspace() or len(pending) > _SEAM or seam):
+    # A short document of nothing but spaces counts as empty.
+    if pending and (not pending.isspace() or len(pending) > _SEAM or n_earlier):
         yield pending
 
 
