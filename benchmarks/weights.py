@@ -1,6 +1,10 @@
-"""Weight analyses on GPT-2 small, beside TransformerLens 4. Each peer's answer is checked against ours."""
+"""Weight analyses on GPT-2 small, beside TransformerLens 4. Each peer's answer is checked against ours.
+
+Every call has its default options, unless the row's name gives others.
+"""
 
 from argparse import Namespace
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -15,7 +19,8 @@ from tl_circuits.core.topk import _tile
 from tl_circuits.host.frequencies import frequencies
 from tl_circuits.host.view import View
 
-HEAD = (11, 3)
+HEAD = tlc.Head(11, 3)
+INDUCTION_HEAD = tlc.Head(5, 1)
 
 
 @cache
@@ -46,6 +51,23 @@ def bare_product(rows: Tensor, columns: Tensor) -> None:
             torch.mm(piece, across, out=out)
 
 
+def normed(model: Any, stream: Tensor) -> Tensor:
+    centred = stream - stream.mean(1, keepdim=True)
+    return centred / (centred.square().mean(1, keepdim=True) + model.cfg.eps).sqrt()
+
+
+def extended_embedding(model: Any) -> Tensor:
+    """What the default call reads after layer 0: each token and the first MLP's output for it, through the norm.
+
+    It is made a few tokens at a time, which is quicker for the peer than all at once.
+    """
+    block, parts = model.blocks[0], []
+    for tokens in model.W_E.split(1024):
+        written = block.mlp(block.ln2(tokens[None]))[0]
+        parts.append(normed(model, tokens + written))
+    return torch.cat(parts)
+
+
 def composition(options: Namespace) -> dict[str, Any]:
     """The bare products are those of comparing each pair of layers directly."""
     model, square = gpt2(options), torch.randn(768, 768, device=options.device)
@@ -59,7 +81,37 @@ def composition(options: Namespace) -> dict[str, Any]:
     return compared(ours, peer, bare)
 
 
+def _check_positivity(ours: tlc.Spectrum, eigenvalues: Tensor) -> None:
+    positivity = eigenvalues.sum(-1).real / eigenvalues.abs().sum(-1)
+    torch.testing.assert_close(ours.positivity.tensor, positivity, atol=1e-3, rtol=0)
+
+
 def eigenvalues(options: Namespace) -> dict[str, Any]:
+    """The bare products are the first MLP's two, and `W_U X` for each of the two token matrices."""
+    model = gpt2(options)
+    W_in, W_out = model.W_in[0].contiguous(), model.W_out[0].contiguous()
+
+    def by_transformer_lens() -> Tensor:
+        OV = model.OV
+        first = normed(model, model.W_E) @ OV[:1] @ model.W_U
+        later = extended_embedding(model) @ OV[1:] @ model.W_U
+        return torch.cat([first.eigenvalues, later.eigenvalues])
+
+    def bare_products() -> None:
+        for tokens in model.W_E.split(1024):
+            tokens @ W_in @ W_out
+        for _ in range(2):
+            model.W_U @ model.W_E
+
+    ours, peer, bare = race(
+        lambda: tlc.ov_eigenvalues(model), by_transformer_lens, bare_products, device=options.device
+    )
+    _check_positivity(ours.value, peer.value)
+    return compared(ours, peer, bare)
+
+
+def eigenvalues_plain(options: Namespace) -> dict[str, Any]:
+    """With `embedding="plain"`, which runs no MLP."""
     model = gpt2(options)
     ours, peer, bare = race(
         lambda: tlc.ov_eigenvalues(model, embedding="plain"),
@@ -67,13 +119,12 @@ def eigenvalues(options: Namespace) -> dict[str, Any]:
         lambda: model.W_U @ model.W_E,
         device=options.device,
     )
-    positivity = peer.value.sum(-1).real / peer.value.abs().sum(-1)
-    torch.testing.assert_close(ours.value.positivity.tensor, positivity, atol=1e-3, rtol=0)
+    _check_positivity(ours.value, peer.value)
     return compared(ours, peer, bare)
 
 
 def top_entries(options: Namespace) -> dict[str, Any]:
-    circuit = tlc.ov_circuit(gpt2(options), HEAD, embedding="plain")
+    circuit = tlc.ov_circuit(gpt2(options), HEAD)
     ours, peer, bare = race(
         lambda: tlc.top_entries(circuit, 10),
         lambda: circuit.AB.topk(10),
@@ -84,23 +135,26 @@ def top_entries(options: Namespace) -> dict[str, Any]:
     return compared(ours, peer, bare)
 
 
-def _best_sources(options: Namespace, layer: int, index: int) -> dict[str, Any]:
+def dense_best_sources(model: Any, head: tlc.Head, X: Tensor, max_vocabulary: int | None = None) -> list[int]:
+    """Both tables whole, one after the other, and the ranking that `skip_trigrams` documents."""
+    view = View(model)
+    frequency, attention, index = frequencies(view), model.blocks[head.layer].attn, head.head
+    known = frequency.commonest(max_vocabulary)
+    tokens = X[known]
+    queries = (tokens @ attention.W_Q[index] + attention.b_Q[index]) / model.cfg.d_head**0.5
+    keys = (tokens - X[view.vocabulary.start]) @ attention.W_K[index]
+    qk = (keys @ queries.T).amax(1)
+    ov = (tokens @ attention.W_V[index] @ (attention.W_O[index] @ model.W_U)[:, known]).amax(1)
+    scores = qk.clamp(min=0) * ov.clamp(min=0) * frequency.p[known] ** 0.1
+    return known[scores.topk(10).indices].tolist()
+
+
+def _race_for_sources(options: Namespace, head: tlc.Head, embed: Callable[[], Tensor], **given: Any) -> dict[str, Any]:
     model = gpt2(options)
-
-    def dense() -> list[int]:
-        """Both tables whole, one after the other, and the same ranking."""
-        view = View(model)
-        p, attention = frequencies(view).p, model.blocks[layer].attn
-        known = (p > 0).nonzero()[:, 0]
-        X = model.W_E / (model.W_E.square().mean(1, keepdim=True) + model.cfg.eps).sqrt()
-        queries = (X[known] @ attention.W_Q[index] + attention.b_Q[index]) / 8
-        keys = (X[known] - X[view.vocabulary.start]) @ attention.W_K[index]
-        qk = (keys @ queries.T).amax(1)
-        ov = (X[known] @ attention.W_V[index] @ (attention.W_O[index] @ model.W_U)[:, known]).amax(1)
-        return known[(qk.clamp(min=0) * ov.clamp(min=0) * p[known] ** 0.1).topk(10).indices].tolist()
-
     ours, peer = race(
-        lambda: tlc.skip_trigrams(model, (layer, index), embedding="normed"), dense, device=options.device
+        lambda: tlc.skip_trigrams(model, head, **given),
+        lambda: dense_best_sources(model, head, embed()),
+        device=options.device,
     )
     assert list(ours.value.df["source_id"].unique()) == peer.value
     return compared(ours, peer)
@@ -108,7 +162,20 @@ def _best_sources(options: Namespace, layer: int, index: int) -> dict[str, Any]:
 
 def skip_trigrams(options: Namespace) -> dict[str, Any]:
     """How many sources can be ruled out depends on the head."""
-    return {f"L{layer}H{index}": _best_sources(options, layer, index) for layer, index in (HEAD, (5, 1))}
+    model = gpt2(options)
+    return {
+        str(head): _race_for_sources(options, head, lambda: extended_embedding(model))
+        for head in (HEAD, INDUCTION_HEAD)
+    }
+
+
+def skip_trigrams_normed(options: Namespace) -> dict[str, Any]:
+    """With `embedding="normed"`, which runs no MLP."""
+    model = gpt2(options)
+    return {
+        str(head): _race_for_sources(options, head, lambda: normed(model, model.W_E), embedding="normed")
+        for head in (HEAD, INDUCTION_HEAD)
+    }
 
 
 def large_vocabulary(options: Namespace) -> dict[str, Any]:
@@ -118,14 +185,16 @@ def large_vocabulary(options: Namespace) -> dict[str, Any]:
     zipf[3::4] = zipf[2::4] % 7 + zipf[0::4] % 3  # Some skip-trigrams to find.
     tlc.virtual_weights(model, "L0H0", "L1H0", "K")
     calls = {
-        "bigrams": lambda: tlc.bigrams(model, corpus=zipf[:20_000]),
-        "skip_trigrams": lambda: tlc.skip_trigrams(model, "L0H0"),
-        "skip_trigram_bugs": lambda: tlc.skip_trigram_bugs(
+        "bigrams, with a corpus": lambda: tlc.bigrams(model, corpus=zipf[:20_000]),
+        "skip_trigrams, one head": lambda: tlc.skip_trigrams(model, "L0H0"),
+        "skip_trigram_bugs, one head, nine sources, k=200, max_tokens=4096": lambda: tlc.skip_trigram_bugs(
             model, zipf, heads="L0H0", sources=range(9), k=200, max_tokens=4096
         ),
         "table_fidelity": lambda: tlc.table_fidelity(model, zipf[:4096].view(-1, 128)),
-        "copying_scores": lambda: tlc.copying_scores(model, ["L0H0", "L1H1"], max_sources=256),
-        "summed copying_scores": lambda: tlc.copying_scores(model, summed=True, max_sources=128),
+        "copying_scores, two heads, max_sources=256": lambda: tlc.copying_scores(
+            model, ["L0H0", "L1H1"], max_sources=256
+        ),
+        "copying_scores, summed, max_sources=128": lambda: tlc.copying_scores(model, summed=True, max_sources=128),
         "ov_eigenvectors": lambda: tlc.ov_eigenvectors(model, "L0H0"),
         "position_preferences": lambda: tlc.position_preferences(model),
         "virtual_weights": lambda: tlc.virtual_weights(model, "embedding", "unembedding").shape,
@@ -146,5 +215,14 @@ def seven_billion(options: Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    cases = composition, eigenvalues, top_entries, skip_trigrams, large_vocabulary, seven_billion
+    cases = (
+        composition,
+        eigenvalues,
+        eigenvalues_plain,
+        top_entries,
+        skip_trigrams,
+        skip_trigrams_normed,
+        large_vocabulary,
+        seven_billion,
+    )
     main({case.__name__: case for case in cases}, __doc__)
