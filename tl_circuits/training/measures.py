@@ -1,7 +1,6 @@
 """What the trainer records about the model as it goes."""
 
 import math
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
@@ -13,13 +12,14 @@ from tl_circuits.core.devices import tiles
 from tl_circuits.host.borrowing import borrowed
 from tl_circuits.host.frequencies import ordinary_tokens
 from tl_circuits.host.hooks import suspended
+from tl_circuits.host.library import Model
 from tl_circuits.host.view import View
 from tl_circuits.weights.eigenvalues import ov_eigenvalues
 
 _OF_HEADS = ("previous_token", "induction", "positivity")
 
 
-def best_heads(model: Any) -> tuple[dict[str, float], dict[str, str | None]]:
+def best_heads(model: Model) -> tuple[dict[str, float], dict[str, str | None]]:
     """The best head's score of each kind, and its name. What a model is too small to have is NaN and None."""
     view = View(model)
     figures = dict.fromkeys((*_OF_HEADS, "second_copy_gain"), math.nan)
@@ -38,7 +38,7 @@ def best_heads(model: Any) -> tuple[dict[str, float], dict[str, str | None]]:
     return figures, names
 
 
-def task_figures(model: Any, rows: Int[Tensor, "rows seq"], counted: Bool[Tensor, "rows seq-1"]) -> dict[str, float]:
+def task_figures(model: Model, rows: Int[Tensor, "rows seq"], counted: Bool[Tensor, "rows seq-1"]) -> dict[str, float]:
     """The loss on the counted predictions, and the share of them whose highest logit is the right token's."""
     view, length = View(model), counted.shape[1]
     loss = n_right = 0.0

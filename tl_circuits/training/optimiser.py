@@ -1,4 +1,7 @@
-"""Muon for the layers' matrices, and AdamW for the rest."""
+"""Muon for the layers' matrices, and AdamW for the rest.
+
+Muon evens out an update's singular values, so that a matrix learns along its weak directions as fast as its strong.
+"""
 
 from collections import defaultdict
 
@@ -21,7 +24,9 @@ def orthogonalise(matrices: Float[Tensor, "n rows columns"], dtype: torch.dtype)
     x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)).to(dtype)
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        # Each singular value s becomes 3.4445 s - 4.7750 s^3 + 2.0315 s^5.
+        higher_powers = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        x = torch.baddbmm(x, higher_powers, x, beta=3.4445)
     return (x.mT if tall else x).to(matrices.dtype)
 
 

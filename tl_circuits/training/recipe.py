@@ -75,18 +75,23 @@ class Recipe:
 
     def rate(self, step: int) -> float:
         warm_up = min(_WARM_UP, self.steps / 4)
-        return self.learning_rate * min(1, (step + 1) / warm_up, (self.steps - step) / (_COOLING * self.steps))
+        rising = (step + 1) / warm_up
+        falling = (self.steps - step) / (_COOLING * self.steps)
+        return self.learning_rate * min(1, rising, falling)
 
     def repeated_rows(self, step: int) -> int:
         if not self.curriculum or step < _REPEATS_FROM:
             return 0
         share = _REPEAT_SHARE if step < _REPEATS_UNTIL else _LATE_REPEAT_SHARE
-        return math.floor(share * self.batch_size * (step + 1)) - math.floor(share * self.batch_size * step)
+        # A fraction of a row is carried over to the next step.
+        rows_a_step = share * self.batch_size
+        return math.floor(rows_a_step * (step + 1)) - math.floor(rows_a_step * step)
 
     @staticmethod
     def pool_size(step: int) -> int:
         """How many of the commonest tokens repeats are drawn from, after this many steps in all."""
-        return int(_FIRST_POOL * 2 ** min(max(0, step - _REPEATS_FROM) / _POOL_DOUBLES_EVERY, 32))
+        doublings = max(0, step - _REPEATS_FROM) / _POOL_DOUBLES_EVERY
+        return int(_FIRST_POOL * 2 ** min(doublings, 32))
 
     def rows(self, step: int, text: Split, n_ctx: int, start: int, pool: Ids) -> Ids:
         """[batch_size, n_ctx + 1]: the start token, then text or a short run from `pool` over and over."""

@@ -11,6 +11,7 @@ from tl_circuits.core.architecture import Architecture, Weights
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.host.borrowing import borrowed
 from tl_circuits.host.hooks import has_hooks, suspended
+from tl_circuits.host.library import Model
 from tl_circuits.host.parameters import live_weight
 from tl_circuits.host.view import View
 from tl_circuits.training.network import is_bias
@@ -22,7 +23,7 @@ def _place(tensor: Tensor) -> tuple[torch.device, int]:
     return tensor.device, tensor.data_ptr()
 
 
-def frozen_weights(model: Any, architecture: Architecture) -> list[str]:
+def frozen_weights(model: Model, architecture: Architecture) -> list[str]:
     """The names of the weights that don't require a gradient."""
     # A bridge's weights are views of its parameters, so the two are matched by where they lie in memory.
     stored = {_place(tensor): tensor for tensor in (*model.buffers(), *model.parameters())}

@@ -11,6 +11,7 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.positions import as_positions, mask_for_length
+from tl_circuits.host.library import Model
 from tl_circuits.host.view import View
 from tl_circuits.training.measures import task_figures
 from tl_circuits.training.recipe import Recipe
@@ -130,6 +131,6 @@ class Task:
         chosen = self._training[torch.from_numpy(places)]
         return self.source.rows[chosen], self._counted[chosen]
 
-    def measure(self, model: Any, of_heads: dict[str, float]) -> dict[str, float]:
+    def measure(self, model: Model, of_heads: dict[str, float]) -> dict[str, float]:
         """The history's figures, in the order of its columns."""
         return task_figures(model, self.held_out, self._held_out_counted) | of_heads

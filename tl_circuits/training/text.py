@@ -14,6 +14,7 @@ from tl_circuits.core.corpus import as_corpus, divide, fingerprint
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.host.frequencies import check_predictable
 from tl_circuits.host.hooks import suspended
+from tl_circuits.host.library import Model
 from tl_circuits.host.view import View
 from tl_circuits.training.recipe import Recipe
 
@@ -37,7 +38,8 @@ class Text:
         recipe.check_enough(len(self.text), self.length)
         self.held_out = held_out.rows(self.length, self.start, _HELD_OUT_TOKENS)
         self.counts = self.text.counts(view.vocabulary.size)
-        commonest = self.counts.argsort(descending=True, stable=True)[: int((self.counts > 0).sum())].numpy()
+        n_seen = int((self.counts > 0).sum())
+        commonest = self.counts.argsort(descending=True, stable=True)[:n_seen].numpy()
         self.pool = commonest[commonest != self.start]
         if not len(self.pool):
             raise CircuitsError("The corpus holds nothing but the start token. Check its tokenizer.")
@@ -49,7 +51,7 @@ class Text:
         pool = self.pool[: self.recipe.pool_size(step + earlier_steps)]
         return torch.from_numpy(self.recipe.rows(step, self.text, self.length, self.start, pool)), None
 
-    def measure(self, model: Any, of_heads: dict[str, float]) -> dict[str, float]:
+    def measure(self, model: Model, of_heads: dict[str, float]) -> dict[str, float]:
         """The history's figures, in the order of its columns."""
         loss = score = math.nan
         if self.held_out.shape[1] >= 3:

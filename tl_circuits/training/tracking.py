@@ -17,6 +17,7 @@ from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.progress import progress
 from tl_circuits.host.borrowing import borrowed
 from tl_circuits.host.frequencies import TokenUse
+from tl_circuits.host.library import Model
 from tl_circuits.host.loading import load, names_many_steps
 from tl_circuits.host.view import View
 from tl_circuits.results.base import Result
@@ -24,7 +25,9 @@ from tl_circuits.results.scores import Scores, counting_axis, head_axis
 from tl_circuits.results.tracked import Tracked, stacked
 from tl_circuits.training.folder import snapshots_in
 
-Checkpoints = str | os.PathLike[str] | Mapping[int, Any]
+Checkpoint = Model | str | os.PathLike[str] | tuple[str, str | int] | Callable[[], Model]
+Checkpoints = str | os.PathLike[str] | Mapping[int, Checkpoint]
+Analysis = Callable[[Model], Result | Tensor | np.ndarray | float]
 
 
 def _by_step(checkpoints: Any) -> dict[int, Any]:
@@ -58,7 +61,7 @@ def _open(checkpoint: Any, options: dict[str, Any]) -> Any:
 
 
 def _as_result(answer: Any, view: View) -> Result:
-    """Plain numbers are given the face of a result."""
+    """Plain numbers are wrapped in a result, so that they print and plot like one."""
     if isinstance(answer, Result):
         return answer
     if not isinstance(answer, Real | Tensor | np.ndarray):
@@ -72,19 +75,19 @@ def _as_result(answer: Any, view: View) -> Result:
         axes = [head_axis(view.heads)]
     else:
         axes = [counting_axis(f"axis_{number}", size) for number, size in enumerate(values.shape)]
-    return Scores(
-        title="Value", tensor=values, _axes=tuple(axes or [{"name": ["value"]}]), _value="value", _unit="value"
-    )
+    if not axes:  # A single number.
+        axes = [{"name": ["value"]}]
+    return Scores(title="Value", tensor=values, _axes=tuple(axes), _value="value", _unit="value")
 
 
-def _analyse(model: Any, analysis: Callable[[Any], Any]) -> Result:
+def _analyse(model: Model, analysis: Analysis) -> Result:
     view = View(model)
     gpus = [view.device] if view.device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus):  # An analysis that draws its own tokens draws the same each time.
         return _as_result(analysis(model), view)
 
 
-def _token_use(model: Any) -> TokenUse:
+def _token_use(model: Model) -> TokenUse:
     with borrowed(model), torch.no_grad():
         return TokenUse.of(View(model))
 
@@ -121,24 +124,32 @@ def _joined(results: dict[int, Result]) -> Tracked:
 
 def track(
     checkpoints: Checkpoints,
-    analysis: Callable[[Any], Any],
+    analysis: Analysis,
     *,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
 ) -> Tracked:
-    """`analysis(model)` at each checkpoint, in the order of their steps, with one model in memory at a time.
+    """Run any analysis at each checkpoint of a training run, with one model in memory at a time.
 
-    `checkpoints` is the folder of a run that was trained with `snapshots=True`, or a mapping from each step to a
-    model, a name that `load` takes, a `(name, revision)`, or a function that loads the model. A Pythia model, or
-    any name on the Hub that is given for several steps, is loaded at each step. `device` and `dtype` go to `load`.
-
-    `analysis` returns any result, a number or a tensor. Its `.tensor` gains a first axis, and its `.df` a `step`.
     Random probes draw from the tokens that the last checkpoint has learnt, so that every step sees the same ones.
 
-    >>> import tl_circuits as tlc
-    >>> models = {0: tlc.attn_only(2, tokenizer="mini-2l"), 1: "mini-2l"}
-    >>> track(models, lambda model: tlc.head_scores(model, "induction")).tensor.shape
-    torch.Size([2, 2, 8])
+    Args:
+        checkpoints: The folder of a run that was trained with `snapshots=True`. Or a mapping from each step to a
+            model, a name that `load` takes, a `(name, revision)`, or a function that loads the model. A Pythia
+            model, or any name on the Hub that is given for several steps, is loaded at each step.
+        analysis: A function of the model that returns any result, a number or a tensor.
+        device: Where to load the checkpoints, as in `load`.
+        dtype: The precision in which to load them, as in `load`.
+
+    Returns:
+        `Tracked`. `.tensor` [step, ...] is the analysis's with a first axis added, and `.df` gains a `step`.
+        `.at(step)` is one checkpoint's own result.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> models = {0: tlc.attn_only(2, tokenizer="mini-2l"), 1: "mini-2l"}
+        >>> tlc.track(models, lambda model: tlc.head_scores(model, "induction")).tensor.shape
+        torch.Size([2, 2, 8])
     """
     by_step, options = _by_step(checkpoints), {"device": device, "dtype": dtype}
     if not callable(analysis):
@@ -147,7 +158,7 @@ def track(
             f"got a {type(analysis).__name__}."
         )
 
-    def with_model(step: int, action: Callable[[Any], Any]) -> Any:
+    def with_model(step: int, action: Callable[[Model], Any]) -> Any:
         try:
             return action(_open(by_step[step], options))
         except CircuitsError as error:
