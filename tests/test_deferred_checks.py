@@ -8,7 +8,11 @@ from test_device import FEW_HEADS, MANY_HEADS, check_no_growth, checked_model, s
 from test_engine import MLPS
 
 import tl_circuits as tlc
+from tl_circuits.activations.measures import Answer
+from tl_circuits.activations.pairs import read_pairs
 from tl_circuits.core.attention import Attention
+from tl_circuits.host.support import read
+from tl_circuits.interventions.faithfulness import Pairs
 from tl_circuits.interventions.replay import Replay
 from tl_circuits.interventions.shortcut import Shortcut
 
@@ -118,3 +122,14 @@ def test_the_search_for_paths_waits_at_most_once_for_each_step_of_a_path(n_heads
     transfers = transfers_of(lambda m, x: tlc.trace(m, x, x.roll(1, 1), target=3), model, False)
     in_search = sum(n for transfer, n in transfers.items() if "largest.py" in transfer.place)
     assert 2 <= in_search <= len(["L0", "MLP0", "L1", "MLP1", "logits"])
+
+
+@pytest.mark.stand_in
+def test_trying_one_size_of_circuit_takes_no_more_transfers_for_more_heads_or_pieces():
+    def try_one(model, tokens):
+        view = read(model)
+        clean, corrupt = read_pairs(view, tokens, tokens.roll(1, 1))
+        Pairs(Answer(view, clean, 3, None), corrupt).kept_values([view.wiring.edges()[::2]])
+
+    few, many = (checked_model(stand_in.NAME, "attention-only", n_heads) for n_heads in (FEW_HEADS, MANY_HEADS))
+    check_no_growth(transfers_of(try_one, few, False), transfers_of(try_one, many, True), "more heads and pieces")
