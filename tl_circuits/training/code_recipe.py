@@ -14,7 +14,7 @@ OPTIONS = {
     "n_heads": 4,
     "d_head": 64,
     "n_ctx": 256,
-    "steps": 4000,
+    "steps": 2500,
     "batch_size": 8,
     "learning_rate": 0.008,
     "curriculum": False,
