@@ -119,10 +119,11 @@ PAGES = {
 
 # Plain `pytest` runs each analysis once. These have most to do with MLPs, so it runs them with MLPs.
 QUICK_WITH_MLPS = {"ov_eigenvalues", "skip_trigrams", "ablate_except", "patch", "expand_logits", "trace"}
+SLOWEST = {"induction_circuit", "find_circuit"}  # It leaves these, and the options, to `pytest -m exhaustive`.
 
 
 def case(name, design):
-    is_quick = name not in WITH_OPTIONS and (design == "MLPs") == (name in QUICK_WITH_MLPS)
+    is_quick = name not in {*WITH_OPTIONS, *SLOWEST} and (design == "MLPs") == (name in QUICK_WITH_MLPS)
     return pytest.param(name, design, marks=[] if is_quick else pytest.mark.exhaustive)
 
 
@@ -192,10 +193,21 @@ def test_the_answer_is_the_cpus(name, design, second_device):
 @pytest.mark.stand_in
 @pytest.mark.parametrize(("name", "design"), CASES)
 def test_transfers_do_not_grow_with_heads_or_pieces(name, design):
-    _, least = outcome(name, stand_in.NAME, design, FEW_HEADS, False)
-    _, most = outcome(name, stand_in.NAME, design, MANY_HEADS, True)
+    """Two searches wait for the device at each round, and the data decide how many rounds they take.
+
+    `trace`'s search for paths takes at most one for each step of a path, so it is left out here. `find_circuit` takes
+    one for each size that it tries, which can grow as the logarithm of the edges, so here only its pieces change.
+    test_deferred_checks.py holds the first to its bound, and each round of the second to a fixed count.
+    """
+
+    def transfers_of(n_heads, in_pieces):
+        _, transfers = outcome(name, stand_in.NAME, design, n_heads, in_pieces)
+        return Counter({key: count for key, count in transfers.items() if not key.place.startswith("paths/largest.py")})
+
+    least = transfers_of(MANY_HEADS if name == "find_circuit" else FEW_HEADS, False)
+    most = transfers_of(MANY_HEADS, True)
     if most.total() > least.total():
-        _, between = outcome(name, stand_in.NAME, design, MANY_HEADS, False)
+        between = transfers_of(MANY_HEADS, False)
         causes = growth(least, between, "more heads"), growth(between, most, "more pieces")
         pytest.fail("\n".join(causes), pytrace=False)
 
