@@ -1,0 +1,177 @@
+"""Every analysis that the page of one prediction shows, run once."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.graph import EMBED, KINDS
+from tl_circuits.core.vocabulary import Token
+from tl_circuits.host.borrowing import analysis
+from tl_circuits.host.inputs import Input
+from tl_circuits.host.library import Model
+from tl_circuits.host.support import EVERY_PART, read
+from tl_circuits.host.view import View
+from tl_circuits.interventions.patching import patch
+from tl_circuits.paths.trace import trace
+from tl_circuits.results.base import Result
+from tl_circuits.studies.explaining.edges import drawing_order, edge_frame, node_frame
+from tl_circuits.studies.explaining.heads import read_heads
+from tl_circuits.studies.explaining.one_run import Effects, OneRun
+from tl_circuits.studies.explaining.question import Question, ask
+from tl_circuits.studies.explaining.tables import as_table
+from tl_circuits.studies.explaining.weights import feeders, token_effects
+from tl_circuits.weights.composition import composition
+from tl_circuits.weights.eigenvalues import ov_eigenvalues
+
+_PREDICTIONS = 5
+_PATCHED = 10
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`value` is the measure, as `Question` defines it. `results` lacks those that don't apply to the model."""
+
+    name: str
+    tokens: list[str]
+    corrupt_tokens: list[str] | None
+    changed: list[int]  # The positions at which the corrupt prompt differs.
+    target: str
+    target_id: int
+    versus: str | None
+    value: float
+    corrupt_value: float | None
+    of_biases: float  # The part of this run's measure that no node writes.
+    n_outputs: int
+    has_mlps: bool
+    results: dict[str, Result]
+    refusals: dict[str, str]  # Why a part of the heads' panels is missing.
+    notes: tuple[str, ...]
+
+
+def _predictions(question: Question) -> Result:
+    """The likeliest tokens, and the two that are being compared wherever they come."""
+    logits = question.logits.cpu()
+    in_order = logits.argsort(descending=True, stable=True).tolist()
+    listed = {*in_order[:_PREDICTIONS], question.target, question.versus}
+    ranks, ids = zip(*((rank, id) for rank, id in enumerate(in_order, 1) if id in listed), strict=True)
+    frame = pd.DataFrame({"rank": ranks, "token": question.view.outputs.texts(ids), "token_id": ids})
+    frame["probability"] = logits.softmax(-1).numpy()[list(ids)]
+    if question.corrupt_logits is not None:
+        frame["corrupt_probability"] = question.corrupt_logits.softmax(-1).cpu().numpy()[list(ids)]
+    return as_table(question.view, frame, "The next token", value="probability", unit="probability", names=["token"])
+
+
+def _traced(question: Question, results: dict[str, Result]) -> Effects:
+    view = question.view
+    assert question.corrupt is not None and question.corrupt_logits is not None
+    if view.heads.n_layers == 0:  # There is one edge, and only the last position's token reaches it.
+        writers = question.logits.new_zeros(1, question.prompt.length)
+        writers[0, -1] = question.measure(question.logits) - question.measure(question.corrupt_logits)
+        return Effects(writers[:, -1], writers)
+    graph = trace(view.model, question.prompt, question.corrupt, by_position=True, n_paths=0, **question.as_options())
+    results["trace"] = graph
+    return Effects(graph.tensor.sum(1), graph.nodes.tensor)
+
+
+def _patched(question: Question, nodes: pd.DataFrame, results: dict[str, Result]) -> pd.DataFrame:
+    """A node is confirmed if patching it loses at least half of its traced effect."""
+    assert question.corrupt is not None
+    largest = nodes["node"][nodes["node"] != EMBED].head(_PATCHED).tolist()
+    patching = patch(question.view.model, question.prompt, question.corrupt, nodes=largest, **question.as_options())
+    results["patch"] = patching
+    patched = nodes["node"].map(patching.df.set_index("node")["effect"])
+    is_confirmed = (nodes["effect"] != 0) & (patched / nodes["effect"] >= 0.5)
+    return nodes.assign(patched=patched, confirmed=is_confirmed)
+
+
+def _panels(run: OneRun, edges: pd.DataFrame, nodes: pd.DataFrame, drawn: pd.DataFrame) -> dict[str, Result]:
+    """For each head that the diagram can draw."""
+    view, names = run.view, set(drawn["source"])
+    chosen = [head for head in view.heads.all() if str(head) in names]
+    if not chosen:
+        return {}
+    heads, sources, writers = read_heads(run, chosen, edges, nodes)
+    outs = token_effects(view, heads)
+    results: dict[str, Result] = {
+        "heads": as_table(view, heads, "Each head's main source", value="attention", unit="attention", names=["head"]),
+        "sources": as_table(view, sources, "What heads move", value="moved", unit="share", names=["head", "position"]),
+        "writers": as_table(view, writers, "What steers heads", value="query", unit="score", names=["head", "writer"]),
+        "token_effects": as_table(view, outs, "OV rows", value="ov", unit="unscaled logit", names=["head", "out"]),
+    }
+    if view.n_outputs == view.vocabulary.size:
+        results["ov_eigenvalues"] = ov_eigenvalues(view.model)
+    if chosen[-1].layer > 0:
+        scores = {kind: composition(view.model, kind) for kind in KINDS}
+        results |= {f"{kind.lower()}_composition": score for kind, score in scores.items()}
+        fed, which = feeders(view, heads, edges, scores), ["head", "feeder", "kind"]
+        results["feeders"] = as_table(view, fed, "The heads that feed each", value="effect", unit="logit", names=which)
+    return results
+
+
+def _refusals(view: View) -> dict[str, str]:
+    if view.n_outputs == view.vocabulary.size:
+        return {}
+    sizes = f"{view.vocabulary.size:,} input tokens and {view.n_outputs:,} output tokens"
+    return {"ov_eigenvalues": f"A copying score needs the same tokens in and out, and this model has {sizes}."}
+
+
+def _notes(question: Question, results: dict[str, Result]) -> tuple[str, ...]:
+    view, notes = question.view, list(question.notes)
+    if view.unembedding.soft_cap is not None:
+        notes.append("This model caps its logits. Effects within one run add up to what enters the cap.")
+    if view.is_half:
+        notes.append("The weights are in half precision, so effects add up only to within its rounding.")
+    if view.positions == "rotary" and "q_composition" in results:
+        notes.append("Composition scores take the query and the key to be at one position.")
+    for name, about in (("ov_eigenvalues", "Copying and raised tokens"), ("q_composition", "Composition")):
+        if name in results and results[name].notes:
+            notes.append(f"{about}: {' '.join(results[name].notes)}")
+    return tuple(notes)
+
+
+@analysis
+def explanation(
+    model: Model, prompt: Input, corrupt: Input | None, target: Token | None, versus: Token | None
+) -> Explanation:
+    view = read(model, *EVERY_PART)
+    if corrupt is not None and view.has_mlps and "neurons" not in view.verified:
+        raise CircuitsError(
+            f"The difference between two prompts can't be followed through {view.name}'s MLPs, which are not one layer "
+            "of neurons. A mixture of experts is a common cause. Leave the corrupt prompt out."
+        )
+    question = ask(view, prompt, corrupt, target, versus)
+    results = {"predictions": _predictions(question)}
+    traced = None if question.corrupt is None else _traced(question, results)
+    run = OneRun(question)
+    effects = run.effects() if traced is None else traced
+
+    edges, nodes = edge_frame(view.wiring, effects), node_frame(view.wiring, effects)
+    if "trace" in results:
+        nodes = _patched(question, nodes, results)
+    drawn, edge = drawing_order(view.wiring, edges), ["source", "target", "kind"]
+    results["edges"] = as_table(view, edges, "Effect of each edge", value="effect", unit="logit", names=edge)
+    results["diagram"] = as_table(view, drawn, "The diagram's edges", value="effect", unit="logit", names=edge)
+    results["nodes"] = as_table(view, nodes, "Effect of each node", value="effect", unit="logit", names=["node"])
+    results |= _panels(run, edges, nodes, drawn)
+
+    ids = question.prompt.tokens[0]
+    corrupt_ids = ids if question.corrupt is None else question.corrupt.tokens[0]
+    return Explanation(
+        name=view.name,
+        tokens=view.vocabulary.texts(ids.tolist()),
+        corrupt_tokens=None if question.corrupt is None else view.vocabulary.texts(corrupt_ids.tolist()),
+        changed=torch.nonzero(ids != corrupt_ids)[:, 0].tolist(),
+        target=view.outputs.text(question.target),
+        target_id=question.target,
+        versus=None if question.versus is None else view.outputs.text(question.versus),
+        value=float(question.measure(question.logits)),
+        corrupt_value=None if question.corrupt_logits is None else float(question.measure(question.corrupt_logits)),
+        of_biases=float(run.of_biases),
+        n_outputs=view.n_outputs,
+        has_mlps=view.has_mlps,
+        results=results,
+        refusals=_refusals(view),
+        notes=_notes(question, results),
+    )
