@@ -21,6 +21,7 @@ from tl_circuits.paths.importance import composition_importance, term_importance
 from tl_circuits.paths.logits import expand_logits, term_sources
 from tl_circuits.paths.trace import trace
 from tl_circuits.pictures.style import Figure
+from tl_circuits.reporting.explain import explain
 from tl_circuits.reporting.page import Report, report
 from tl_circuits.results.attention import AttentionView
 from tl_circuits.results.base import Result
@@ -114,6 +115,7 @@ __all__ = [
     "copying_scores",
     "expand_attention",
     "expand_logits",
+    "explain",
     "find_circuit",
     "head_scores",
     "in_context_score",

@@ -8,13 +8,19 @@ from typer import Argument, Option
 import tl_circuits as tlc
 from tl_circuits.cli.common import Column, Device, Dtype, Header, Split, check_outputs, read_text, say
 from tl_circuits.core.atomic import write_file
+from tl_circuits.core.errors import CircuitsError
+
+Output = Annotated[Path, Option("--output", "-o", help="The page to write.")]
+Json = Annotated[Path | None, Option(help="Also write the numbers to this file.")]
+
+_MODEL_HELP = "A bundled model, a saved folder, or a TransformerLens name."
 
 
 def report(
-    model: Annotated[str, Argument(help="A bundled model, a saved folder, or a TransformerLens name.")] = "mini-2l",
-    output: Annotated[Path, Option("--output", "-o", help="The page to write.")] = Path("circuits.html"),
+    model: Annotated[str, Argument(help=_MODEL_HELP)] = "mini-2l",
+    output: Output = Path("circuits.html"),
     text: Annotated[Path | None, Option(help="Your own text: a file, folder or glob.")] = None,
-    json: Annotated[Path | None, Option(help="Also write the numbers to this file.")] = None,
+    json: Json = None,
     column: Column = None,
     split: Split = None,
     header: Header = None,
@@ -25,10 +31,53 @@ def report(
     check_outputs([output, *([json] if json else [])], text)
     loaded = tlc.load(model, device=device, dtype=dtype)
     page = tlc.report(loaded, read_text(text, loaded, column, split, header) if text else None)
+    _write(page, output, json)
+
+
+def explain(
+    model: Annotated[str, Argument(help=_MODEL_HELP)],
+    prompt: Annotated[str, Argument(help="The text so far. For a model with no tokenizer, ids such as '10 3 7'.")],
+    corrupt: Annotated[str | None, Option(help="A prompt of as many tokens, to explain the difference from.")] = None,
+    target: Annotated[str | None, Option(help="The token to explain.", show_default="the top prediction")] = None,
+    versus: Annotated[str | None, Option(help="A token to compare it with.", show_default="the average token")] = None,
+    output: Output = Path("explanation.html"),
+    json: Json = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Write one self-contained HTML page that explains one prediction."""
+    from tl_circuits.host.tokenizer import tokenizer_of  # It is slow to import, and --help should be quick.
+
+    check_outputs([output, *([json] if json else [])], None)
+    loaded = tlc.load(model, device=device, dtype=dtype)
+    if tokenizer_of(loaded) is not None:
+        page = tlc.explain(loaded, prompt, corrupt=corrupt, target=target, versus=versus)
+    else:
+        corrupt_ids = None if corrupt is None else _ids(corrupt)
+        page = tlc.explain(loaded, _ids(prompt), corrupt=corrupt_ids, target=_id(target), versus=_id(versus))
+    _write(page, output, json)
+
+
+def _ids(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not all(word.isdecimal() for word in words):
+        raise CircuitsError(f"This model has no tokenizer to read {text[:40]!r} with. Give token ids, as in '10 3 7'.")
+    return list(map(int, words))
+
+
+def _id(text: str | None) -> int | None:
+    if text is None:
+        return None
+    if len(ids := _ids(text)) != 1:
+        raise CircuitsError(f"--target and --versus each take one token, and {text[:40]!r} holds {len(ids)}.")
+    return ids[0]
+
+
+def _write(page: "tlc.Report", output: Path, json: Path | None) -> None:
     page.save(output)
     if json:
         write_file(json, page.json().encode())
     say("\n".join([*page.findings, "", *(f"Wrote {path}" for path in (output, json) if path)]))
 
 
-COMMANDS = (report,)
+COMMANDS = (report, explain)

@@ -16,7 +16,7 @@ from tl_circuits.host.view import View
 from tl_circuits.interventions.patching import patch
 from tl_circuits.paths.trace import trace
 from tl_circuits.results.base import Result
-from tl_circuits.studies.explaining.edges import drawing_order, edge_frame, node_frame
+from tl_circuits.studies.explaining.edges import drawing_order, edge_frame, leading_edges, node_frame
 from tl_circuits.studies.explaining.heads import read_heads
 from tl_circuits.studies.explaining.one_run import Effects, OneRun
 from tl_circuits.studies.explaining.question import Question, ask
@@ -42,12 +42,18 @@ class Explanation:
     versus: str | None
     value: float
     corrupt_value: float | None
+    n_leading: int  # How many of the diagram's first edges are those of `leading_edges`.
     of_biases: float  # The part of this run's measure that no node writes.
     n_outputs: int
     has_mlps: bool
     results: dict[str, Result]
     refusals: dict[str, str]  # Why a part of the heads' panels is missing.
     notes: tuple[str, ...]
+
+    @property
+    def total(self) -> float:
+        """What the diagram divides."""
+        return self.value - (self.corrupt_value or 0.0)
 
 
 def _predictions(question: Question) -> Result:
@@ -63,7 +69,7 @@ def _predictions(question: Question) -> Result:
     return as_table(question.view, frame, "The next token", value="probability", unit="probability", names=["token"])
 
 
-def _traced(question: Question, results: dict[str, Result]) -> Effects:
+def _traced(question: Question) -> Effects:
     view = question.view
     assert question.corrupt is not None and question.corrupt_logits is not None
     if view.heads.n_layers == 0:  # There is one edge, and only the last position's token reaches it.
@@ -71,7 +77,6 @@ def _traced(question: Question, results: dict[str, Result]) -> Effects:
         writers[0, -1] = question.measure(question.logits) - question.measure(question.corrupt_logits)
         return Effects(writers[:, -1], writers)
     graph = trace(view.model, question.prompt, question.corrupt, by_position=True, n_paths=0, **question.as_options())
-    results["trace"] = graph
     return Effects(graph.tensor.sum(1), graph.nodes.tensor)
 
 
@@ -143,14 +148,17 @@ def explanation(
         )
     question = ask(view, prompt, corrupt, target, versus)
     results = {"predictions": _predictions(question)}
-    traced = None if question.corrupt is None else _traced(question, results)
+    traced = None if question.corrupt is None else _traced(question)
     run = OneRun(question)
     effects = run.effects() if traced is None else traced
 
     edges, nodes = edge_frame(view.wiring, effects), node_frame(view.wiring, effects)
-    if "trace" in results:
+    if traced is not None and view.heads.n_layers:
         nodes = _patched(question, nodes, results)
-    drawn, edge = drawing_order(view.wiring, edges), ["source", "target", "kind"]
+    value = float(question.measure(question.logits))
+    corrupt_value = None if question.corrupt_logits is None else float(question.measure(question.corrupt_logits))
+    leading = leading_edges(view.wiring, edges, value - (corrupt_value or 0.0))
+    drawn, edge = drawing_order(view.wiring, edges, leading), ["source", "target", "kind"]
     results["edges"] = as_table(view, edges, "Effect of each edge", value="effect", unit="logit", names=edge)
     results["diagram"] = as_table(view, drawn, "The diagram's edges", value="effect", unit="logit", names=edge)
     results["nodes"] = as_table(view, nodes, "Effect of each node", value="effect", unit="logit", names=["node"])
@@ -166,8 +174,9 @@ def explanation(
         target=view.outputs.text(question.target),
         target_id=question.target,
         versus=None if question.versus is None else view.outputs.text(question.versus),
-        value=float(question.measure(question.logits)),
-        corrupt_value=None if question.corrupt_logits is None else float(question.measure(question.corrupt_logits)),
+        value=value,
+        corrupt_value=corrupt_value,
+        n_leading=len(leading),
         of_biases=float(run.of_biases),
         n_outputs=view.n_outputs,
         has_mlps=view.has_mlps,

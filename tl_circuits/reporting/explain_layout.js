@@ -1,0 +1,91 @@
+// Where the diagram's nodes go. Layers are rows, and within its row a node goes where it hides the fewest edges.
+const NODE = { width: 54, height: 24 };
+const PORTS = { Q: -15, K: 0, V: 15 }; // Where on a head each kind of edge arrives.
+
+const isBar = (name) => name === "embed" || name === "logits"; // These span the diagram.
+const isMlp = (name) => name.startsWith("MLP");
+
+// From the top down. A crowded layer takes several rows, and an MLP sits above the heads of its layer that feed it.
+function rowsOf(nodes, edges, perRow) {
+  const layerOf = Object.fromEntries(nodes.map(({ node, layer }) => [node, layer]));
+  const layers = [...new Set(Object.values(layerOf))].filter((layer) => layer >= 0).sort((a, b) => b - a);
+  return layers.flatMap((layer) => {
+    const names = nodes.filter((node) => node.layer === layer).map(({ node }) => node);
+    const raised = names.filter((name) => edges.some((edge) => edge.target === name && layerOf[edge.source] === layer));
+    const rest = names.filter((name) => !raised.includes(name));
+    const count = Math.ceil(rest.length / perRow);
+    const parts = Array.from({ length: count }, (_, part) => rest.filter((_, index) => index % count === part));
+    return [raised, ...parts].filter((part) => part.length).map((part) => ({ layer, names: part }));
+  });
+}
+
+// An edge leaves the top of its source and enters the bottom of its target. It meets a bar head on.
+function endsOf({ source, target, kind }, places) {
+  const [from, to] = [places[source], places[target]];
+  const x2 = isBar(target) ? from.x : to.x + (PORTS[kind] ?? 0);
+  return { x1: isBar(source) ? x2 : from.x, y1: from.y - NODE.height / 2, x2, y2: to.y + NODE.height / 2 };
+}
+
+function curveOf({ x1, y1, x2, y2 }) {
+  const third = (y2 - y1) / 3;
+  return `M${x1},${y1} C${x1},${y1 + third} ${x2},${y2 - third} ${x2},${y2}`;
+}
+
+function passesBehind({ x1, y1, x2, y2 }, { x, y }) {
+  if (y >= y1 || y <= y2) return false;
+  return [y - NODE.height / 2, y, y + NODE.height / 2].some((height) => {
+    const t = (height - y1) / (y2 - y1);
+    return Math.abs(x1 + (x2 - x1) * t * t * (3 - 2 * t) - x) < NODE.width / 2 + 5;
+  });
+}
+
+function runsAlong(a, b) {
+  const overlap = Math.min(a.y1, b.y1) - Math.max(a.y2, b.y2);
+  return overlap > 0 && Math.abs(a.x1 - b.x1) < 9 && Math.abs(a.x2 - b.x2) < 9;
+}
+
+// How untidy the diagram is because of this node's place.
+function untidiness(name, edges, places, middle) {
+  const placed = Object.keys(places).filter((other) => !isBar(other));
+  const ready = edges.filter((edge) => edge.source in places && edge.target in places);
+  const lines = ready.map((edge) => ({ ...endsOf(edge, places), isOwn: edge.source === name || edge.target === name }));
+  let cost = 0.012 * Math.abs(places[name].x - middle);
+  for (const line of lines) {
+    if (line.isOwn) {
+      cost += 0.006 * Math.abs(line.x2 - line.x1);
+      cost += 6 * placed.filter((other) => passesBehind(line, places[other])).length;
+      cost += 4 * lines.filter((other) => !other.isOwn && runsAlong(line, other)).length;
+    } else if (passesBehind(line, places[name])) {
+      cost += 6;
+    }
+  }
+  return cost;
+}
+
+// Nodes are placed largest first, and then each is moved a few times. A crowded row keeps to even slots, so all fit.
+function layOut(nodes, edges, { left, right, top }) {
+  const room = NODE.width + 8;
+  const perRow = Math.max(1, Math.floor((right - left) / room));
+  const rows = rowsOf(nodes, edges, perRow);
+  const step = Math.max(44, Math.min(120, 620 / (rows.length + 1)));
+  const middle = (left + right) / 2;
+  const places = { logits: { x: middle, y: top }, embed: { x: middle, y: top + step * (rows.length + 1) } };
+  rows.forEach((row, index) => {
+    row.y = top + step * (index + 1);
+    const count = 2 * row.names.length > perRow ? perRow : 5 * perRow;
+    const [first, last] = [left + room / 2, right - room / 2];
+    row.slots = Array.from({ length: count }, (_, slot) => first + ((last - first) * slot) / Math.max(count - 1, 1));
+  });
+
+  const inOrder = [...new Set(edges.map((edge) => edge.source))].filter((name) => !isBar(name));
+  for (let round = 0; round < 4; round += 1) {
+    for (const name of inOrder) {
+      const { y, names, slots } = rows.find((row) => row.names.includes(name));
+      const taken = names.filter((other) => other !== name && other in places).map((other) => places[other].x);
+      const free = slots.filter((x) => taken.every((other) => Math.abs(x - other) > room - 1));
+      const costs = free.map((x) => untidiness(name, edges, Object.assign(places, { [name]: { x, y } }), middle));
+      places[name] = { x: free[costs.indexOf(Math.min(...costs))], y };
+    }
+  }
+  return { rows, places, step };
+}
