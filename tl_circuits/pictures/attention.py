@@ -19,13 +19,23 @@ from tl_circuits.core.text import visible
 def circuitsvis_library() -> str:
     source = (files(circuitsvis) / "dist" / "cdn" / "iife.js").read_text(encoding="utf-8")
     source = source.replace("</script", r"<\/script").replace("//# sourceMappingURL", "//")
-    return f"if (!window.CircuitsVis) {{ window.CircuitsVis = (() => {{\n{source}\nreturn CircuitsVis; }})(); }}"
+    ours = (files("tl_circuits.pictures") / "attention.js").read_text(encoding="utf-8")
+    theirs = f"const circuitsvis = (() => {{\n{source}\nreturn CircuitsVis; }})();"
+    return f"if (!window.tlcAttention) {{\n{theirs}\n{ours}}}"
 
 
 def attention_html(
-    tokens: Sequence[str], heads: Sequence[str], patterns: ArrayLike, *, with_library: bool = True
+    tokens: Sequence[str],
+    heads: Sequence[str],
+    patterns: ArrayLike,
+    *,
+    second_copy: int | None = None,
+    with_library: bool = True,
 ) -> str:
-    """`patterns` is [head, destination, source]. A page with several views needs the library once."""
+    """`patterns` is [head, destination, source], and `second_copy` the position where a repeat starts.
+
+    A page with several views needs the library once.
+    """
     properties = {
         "tokens": [html.escape(visible(token)) for token in tokens],
         "headLabels": list(heads),
@@ -36,5 +46,5 @@ def attention_html(
     return (
         f'<div id="{name}" class="attention tex2jax_ignore mathjax_ignore"></div><script type="module">'
         f"{circuitsvis_library() if with_library else ''}\n"
-        f'window.CircuitsVis.render("{name}", window.CircuitsVis.AttentionPatterns, {data});</script>'
+        f'window.tlcAttention("{name}", {data}, {json.dumps(second_copy)});</script>'
     )

@@ -4,6 +4,7 @@ import html
 from typing import TypeAlias
 
 import plotly.graph_objects as go
+import plotly.io
 import plotly.offline
 
 from tl_circuits.core.text import visible
@@ -13,6 +14,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = COLOURS = (
     *("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8A8F98"),
 )
 SIGNED, UNSIGNED = "RdBu", "Blues"
+_HEIGHT = 380
 
 Figure: TypeAlias = go.Figure
 
@@ -26,7 +28,7 @@ def plain_label(text: str) -> str:
     return html.escape(text, quote=False).replace("$", "&#36;")
 
 
-def finish(figure: Figure, title: str, *, x: str = "", y: str = "", height: int = 380) -> Figure:
+def finish(figure: Figure, title: str, *, x: str = "", y: str = "", height: int = _HEIGHT) -> Figure:
     figure.update_layout(
         template="plotly_white",
         title={"text": html.escape(title, quote=False), "font": {"size": 14}, "x": 0.01, "y": 1, "pad": {"t": 12}},
@@ -52,10 +54,13 @@ def plotly_library() -> str:
     return str(plotly.offline.get_plotlyjs())
 
 
-def for_page(figure: Figure) -> tuple[str, str]:
-    """A figure's caption, and the rest of it as JSON. A page's own text wraps on a phone; a title does not."""
+def for_page(figure: Figure) -> tuple[str, int, str]:
+    """A figure's caption, and the height and JSON of the rest. A page's own text wraps on a phone; a title does not."""
     title = figure.layout.title
     caption = ". ".join(html.unescape(text) for text in (title.text, title.subtitle.text) if text)
-    figure.layout.title = None
-    figure.update_layout(margin_t=28, height=figure.layout.height - 40)
-    return caption, figure.to_json()
+    contents = figure.to_dict()
+    layout = contents["layout"]
+    layout.pop("title", None)
+    layout["margin"] = layout.get("margin", {}) | {"t": 28}
+    layout["height"] = layout.get("height", _HEIGHT) - 40
+    return caption, layout["height"], plotly.io.to_json(contents, validate=False).replace("<", r"\u003c")

@@ -1,9 +1,3 @@
-for (const plot of document.querySelectorAll(".plot")) {
-  const { data, layout } = JSON.parse(plot.nextElementSibling.textContent);
-  // Without dragging, a finger on a figure still scrolls the page.
-  Plotly.newPlot(plot, data, { ...layout, dragmode: false }, { responsive: true, displayModeBar: false });
-}
-
 const head = document.getElementById("head");
 const search = document.getElementById("search");
 

@@ -1,6 +1,7 @@
 """Attention patterns to look at."""
 
 import html
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,12 @@ _SCALED = (
     "real_attention is the model's own weight. scaled_attention (attention in .df and .tensor) is that times the "
     "size of what the head moves, as a share of the head's largest."
 )
+
+
+def _second_copy(tokens: Sequence[str]) -> int | None:
+    """Where the repeat starts, if these are a start token and then some tokens twice."""
+    start = len(tokens) // 2 + 1
+    return start if start > 2 and list(tokens[1:start]) == list(tokens[start:]) else None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,7 +60,8 @@ class AttentionView(TokenPairs):
             raise CircuitsError("circuitsvis can't draw a difference, which may be negative. Use .plot(head).")
         patterns = self._patterns(row).nan_to_num()
         tokens = self._tokens[row][: patterns.shape[-1]]
-        return attention_html(tokens, self.labels, patterns.numpy(), with_library=with_library)
+        second_copy = _second_copy(tokens)
+        return attention_html(tokens, self.labels, patterns.numpy(), second_copy=second_copy, with_library=with_library)
 
     def _repr_html_(self) -> str:
         if self._is_difference:

@@ -107,11 +107,20 @@ class Result:
         """What the `repr` lists, best first and ready to print."""
         return readable(self._ranked_by("size") if self._shows_sizes else self._ranked())
 
+    def _derived(self) -> dict[str, Any]:
+        """What its JSON holds beside its fields and rows."""
+        return {}
+
+    def _figures(self) -> str:
+        """Its single numbers, such as a total or a baseline."""
+        values = {member.name: getattr(self, member.name) for member in fields(self)}
+        return ", ".join(f"{name} = {_number(value)}" for name, value in values.items() if isinstance(value, float))
+
+    def _conventions_line(self) -> str:
+        return "; ".join(f"{name}: {value}" for name, value in self.conventions.items())
+
     def _remarks(self) -> list[str]:
-        values = {f.name: getattr(self, f.name) for f in fields(self)}
-        figures = [f"{name} = {_number(v)}" for name, v in values.items() if isinstance(v, float)]
-        conventions = [f"{name}: {value}" for name, value in self.conventions.items()]
-        return [line for line in (", ".join(figures), *self.notes, "; ".join(conventions)) if line]
+        return [line for line in (self._figures(), *self.notes, self._conventions_line()) if line]
 
     def _preview(self) -> tuple[pd.DataFrame, list[str]]:
         shown, count = self._first_shown(_ROWS_SHOWN)

@@ -48,6 +48,9 @@ class Spectrum(Result):
         axes = head_axis(self._grid), counting_axis("eigenvalue", self.tensor.shape[2])
         return tidy(axes, {"real": self.tensor.real, "imaginary": self.tensor.imag, "size": self.tensor.abs()})
 
+    def _derived(self) -> dict[str, Any]:
+        return {"positivity": self.positivity.df}
+
     def _ranked(self) -> pd.DataFrame:
         return self.positivity._ranked()
 

@@ -1,0 +1,68 @@
+// circuitsvis's attention view, with what it lacks: a head that stays chosen, and a mark where a second copy starts.
+(() => {
+  // Its arrays are tiny, and compiling a GPU program for each token takes far longer than the sums do.
+  globalThis._tfengine?.setBackend("cpu");
+
+  const STYLE = `
+    .attention { padding-bottom: 8px; }
+    .attention h4 { margin: 8px 0 4px; }
+    .attention figure { margin: 0 12px 14px 0 !important; cursor: pointer; }
+    .attention figure canvas { display: block; }
+    .attention figcaption { display: block; font-size: 12px; line-height: 1.3; text-align: center; }
+    .attention .overview { position: relative; flex: none; align-self: flex-start; }
+    .attention .overview canvas { display: block; }
+    .attention .boundary { position: absolute; left: 0; width: 200px; border-top: 1px dashed #5b6472; }
+    .attention .boundary, .attention .second-copy { color: #5b6472; font-size: 11px; pointer-events: none; }
+    .attention .boundary { height: 0; line-height: 0; }
+    .attention .boundary span { position: absolute; right: 3px; top: -8px; }
+    .attention .all-heads { margin-left: 8px; font: inherit; font-weight: normal; }
+    @media (max-width: 600px) {
+      .attention > div > div { flex-wrap: wrap; }
+      .attention .overview + div { margin-left: 0 !important; }
+    }`;
+  document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
+
+  const element = (tag, className, textContent = "") => Object.assign(document.createElement(tag), { className, textContent });
+  const send = (target, type) => target.dispatchEvent(new MouseEvent(type, { bubbles: true }));
+
+  // circuitsvis forgets a head once the pointer leaves it, before it can reach a token. So it isn't told.
+  function keepChosenHead(view, heads) {
+    let locked = null;
+    view.addEventListener("mouseout", (event) => {
+      if (!event.isTrusted || !heads.some((head) => head.contains(event.target))) return;
+      event.stopImmediatePropagation();
+      if (view.contains(event.relatedTarget)) send(event.relatedTarget, "mouseover");
+    }, true);
+    for (const head of heads) head.addEventListener("click", () => (locked = locked === head ? null : head));
+    const reset = element("button", "all-heads", "All heads");
+    reset.addEventListener("click", () => {
+      locked?.click();
+      send(heads[0], "mouseout");
+    });
+    heads[0].parentElement.previousElementSibling.append(reset);
+  }
+
+  function markSecondCopy(view, overview, start) {
+    const tokens = view.querySelectorAll(".tokens button");
+    tokens[start].before(element("div", "second-copy", "The second copy starts here:"));
+    const boundary = element("div", "boundary");
+    boundary.append(element("span", "", "second copy ↓"));
+    boundary.style.bottom = `${200 * (1 - start / tokens.length)}px`;
+    overview.append(boundary);
+  }
+
+  window.tlcAttention = (id, properties, secondCopy) => {
+    const view = document.getElementById(id);
+    new MutationObserver((_, observer) => {
+      const heads = [...view.querySelectorAll("figure")];
+      if (!heads.length) return;
+      observer.disconnect();
+      heads.forEach((head, index) => (head.dataset.head = properties.headLabels[index]));
+      const overview = view.querySelector("canvas").parentElement;
+      overview.className = "overview";
+      keepChosenHead(view, heads);
+      if (secondCopy !== null) markSecondCopy(view, overview, secondCopy);
+    }).observe(view, { childList: true, subtree: true });
+    circuitsvis.render(id, circuitsvis.AttentionPatterns, properties);
+  };
+})();

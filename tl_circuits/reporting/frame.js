@@ -1,0 +1,178 @@
+// What every page can do: draw its plots, save a figure, and download a table. A page's own script calls `tlc`.
+const tlc = (() => {
+  const SVG = "http://www.w3.org/2000/svg";
+  const MISREAD = new RegExp(document.documentElement.dataset.misread, "i");
+  const CONTROL = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]/g;
+  // A saved drawing leaves the style sheet behind, so it takes these with it.
+  const STYLES = `fill fill-opacity stroke stroke-width stroke-opacity stroke-dasharray stroke-linecap stroke-linejoin
+    opacity display visibility font-family font-size font-style font-weight text-anchor dominant-baseline
+    paint-order white-space vector-effect rx ry`.split(/\s+/);
+
+  function download(title, suffix, blob) {
+    const name = title.replace(/[^\p{L}\p{N}]+/gu, "-").slice(0, 60).replace(/^-|-$/g, "") || "figure";
+    const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download: `${name}.${suffix}` });
+    link.click();
+    setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+  }
+
+  // The rules are those of results/spreadsheet.py.
+  function csvCell(value) {
+    if (typeof value !== "string") return value === null || value === undefined || Number.isNaN(value) ? "" : String(value);
+    const text = value.replace(CONTROL, (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}`);
+    return `"${MISREAD.test(text) ? "'" : ""}${text.replaceAll('"', '""')}"`;
+  }
+
+  // `rows` is an array of arrays. Strings stay text and numbers stay numbers.
+  function downloadCsv(title, columns, rows) {
+    const lines = [columns, ...rows].map((row) => `${row.map(csvCell).join(",")}\r\n`);
+    download(title, "csv", new Blob(["\ufeff", ...lines], { type: "text/csv" }));
+  }
+
+  async function downloadPackedCsv(title, packed) {
+    const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
+    const unpacked = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+    download(title, "csv", new Blob([await new Response(unpacked).arrayBuffer()], { type: "text/csv" }));
+  }
+
+  function svgElement(name, attributes, text = "") {
+    const element = document.createElementNS(SVG, name);
+    for (const [attribute, value] of Object.entries(attributes)) element.setAttribute(attribute, value);
+    element.textContent = text;
+    return element;
+  }
+
+  async function plotDrawing(plot) {
+    const url = await Plotly.toImage(plot, { format: "svg", width: Math.max(plot.clientWidth, 700), height: plot.clientHeight });
+    return new DOMParser().parseFromString(decodeURIComponent(url.slice(url.indexOf(",") + 1)), "image/svg+xml").documentElement;
+  }
+
+  function inlineDrawing(svg) {
+    const copy = svg.cloneNode(true);
+    const copies = [copy, ...copy.querySelectorAll("*")];
+    [svg, ...svg.querySelectorAll("*")].forEach((original, index) => {
+      const style = getComputedStyle(original);
+      for (const name of STYLES) copies[index].style.setProperty(name, style.getPropertyValue(name));
+    });
+    const { width, height } = svg.getBoundingClientRect();
+    copy.setAttribute("width", width);
+    copy.setAttribute("height", height);
+    return copy;
+  }
+
+  // Each head's pattern under its name, four to a row.
+  function attentionDrawing(view) {
+    const heads = [...view.querySelectorAll("[data-head]")];
+    const drawing = svgElement("svg", { width: 720, height: 190 * Math.ceil(heads.length / 4) });
+    heads.forEach((head, index) => {
+      const [x, y] = [12 + 176 * (index % 4), 190 * Math.floor(index / 4)];
+      const href = head.querySelector("canvas").toDataURL();
+      drawing.append(
+        svgElement("text", { x, y: y + 16, "font-size": 12 }, head.dataset.head),
+        svgElement("image", { x, y: y + 22, width: 160, height: 160, href, style: "image-rendering: pixelated" }),
+        svgElement("rect", { x, y: y + 22, width: 160, height: 160, fill: "none", stroke: "#c4c9d0" }),
+      );
+    });
+    return drawing;
+  }
+
+  function drawingOf(figure) {
+    const [plot, view] = [figure.querySelector(".plot"), figure.querySelector(".attention")];
+    if (plot) return plotDrawing(plot);
+    return view ? attentionDrawing(view) : inlineDrawing(figure.querySelector("svg"));
+  }
+
+  function wrapped(text, font, width) {
+    const pen = Object.assign(document.createElement("canvas").getContext("2d"), { font });
+    const lines = [];
+    for (const word of text.split(/\s+/).filter(Boolean)) {
+      const longer = `${lines.at(-1)} ${word}`;
+      if (lines.length && pen.measureText(longer).width <= width) lines[lines.length - 1] = longer;
+      else lines.push(word);
+    }
+    return lines;
+  }
+
+  // One SVG of the title, the drawing and the note, from the top down.
+  function titled(drawing, title, note) {
+    const width = Math.max(Number(drawing.getAttribute("width")), 360);
+    const image = svgElement("svg", { width, "font-family": "sans-serif" });
+    image.append(svgElement("rect", { width: "100%", height: "100%", fill: "white" }));
+    let y = 6;
+    function write(text, size, weight, fill) {
+      for (const line of wrapped(text, `${weight} ${size}px sans-serif`, width - 24)) {
+        y += 1.4 * size;
+        image.append(svgElement("text", { x: 12, y, fill, "font-size": size, "font-weight": weight }, line));
+      }
+      y += 8;
+    }
+    write(title, 15, "bold", "#1d2430");
+    drawing.setAttribute("y", y);
+    image.append(drawing);
+    y += Number(drawing.getAttribute("height"));
+    write(note, 11, "normal", "#5b6472");
+    image.setAttribute("height", Math.ceil(y));
+    return new XMLSerializer().serializeToString(image);
+  }
+
+  async function asPng(svg) {
+    const image = Object.assign(new Image(), { src: `data:image/svg+xml,${encodeURIComponent(svg)}` });
+    await image.decode();
+    const canvas = Object.assign(document.createElement("canvas"), { width: 2 * image.width, height: 2 * image.height });
+    canvas.getContext("2d").drawImage(image, 0, 0, canvas.width, canvas.height);
+    return new Promise((resolve) => canvas.toBlob(resolve));
+  }
+
+  const titleOf = (figure) => figure.querySelector("figcaption .title").textContent;
+
+  // `figure` is a <figure> as macros.html makes them. It is saved as it looks now, as "png" or "svg".
+  async function saveFigure(figure, format = "png") {
+    const svg = titled(await drawingOf(figure), titleOf(figure), figure.dataset.note ?? "");
+    download(titleOf(figure), format, format === "png" ? await asPng(svg) : new Blob([svg], { type: "image/svg+xml" }));
+  }
+
+  document.addEventListener("click", ({ target }) => {
+    const button = target.closest("button[data-image], button[data-csv]");
+    const figure = button?.closest("figure");
+    if (button?.dataset.image) saveFigure(figure, button.dataset.image);
+    else if (button?.dataset.csv) downloadPackedCsv(titleOf(figure), button.dataset.csv);
+  });
+
+  // In a notebook the page has no address of its own, so a link within it would load the notebook's.
+  document.addEventListener("click", (event) => {
+    const link = event.target.closest('a[href^="#"]');
+    if (!link || location.protocol !== "about:") return;
+    event.preventDefault();
+    document.getElementById(link.getAttribute("href").slice(1))?.scrollIntoView();
+  });
+
+  function markCurrentSection() {
+    const links = [...document.querySelectorAll("nav a")];
+    const current = links.findLast((link) => document.querySelector(link.getAttribute("href")).getBoundingClientRect().top < 120);
+    if (!current || current.hasAttribute("aria-current")) return;
+    for (const link of links) link.removeAttribute("aria-current");
+    current.setAttribute("aria-current", "true");
+    current.parentElement.scrollLeft = current.offsetLeft - 80;
+  }
+  addEventListener("scroll", markCurrentSection, { passive: true });
+
+  // Scroll bars are often invisible, so a table says which columns are out of sight.
+  function nameHiddenColumns(box) {
+    const edge = box.getBoundingClientRect().right;
+    const hidden = [...box.querySelectorAll("thead th")].filter((heading) => heading.getBoundingClientRect().right > edge + 1);
+    const cue = box.nextElementSibling;
+    cue.hidden = hidden.length === 0;
+    cue.textContent = `Scroll right for: ${hidden.map((heading) => heading.textContent).join(", ")} →`;
+  }
+  for (const box of document.querySelectorAll("figure.table > .scroll")) {
+    new ResizeObserver(() => requestAnimationFrame(() => nameHiddenColumns(box))).observe(box);
+    box.addEventListener("scroll", () => nameHiddenColumns(box), { passive: true });
+  }
+
+  for (const plot of document.querySelectorAll(".plot")) {
+    const { data, layout } = JSON.parse(plot.nextElementSibling.textContent);
+    // Without dragging, a finger on a figure still scrolls the page.
+    Plotly.newPlot(plot, data, { ...layout, dragmode: false }, { responsive: true, displayModeBar: false });
+  }
+
+  return { saveFigure, downloadCsv, data: (id) => JSON.parse(document.getElementById(id).textContent) };
+})();

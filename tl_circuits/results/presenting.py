@@ -1,0 +1,45 @@
+"""What a page may ask of a result beyond its public face.
+
+A method without an underscore is a promise to users, so these are functions of a private package instead.
+"""
+
+from typing import Any
+
+import pandas as pd
+
+from tl_circuits.results.attention import AttentionView
+from tl_circuits.results.base import Result
+from tl_circuits.results.expansion import Expansion
+from tl_circuits.results.records import record
+from tl_circuits.results.tables import Bigrams, SkipTrigrams
+
+Listed = list[tuple[str, float]]  # Tokens, made visible, each with its number.
+
+
+def shown_rows(result: Result) -> pd.DataFrame:
+    """The rows that it prints, all of them: best first, with tokens made visible and their ids left out."""
+    return result._shown()
+
+
+def summary_rows(result: Result) -> pd.DataFrame:
+    """Its `df`, or for an expansion, which has a value for every position, a row for each term."""
+    return result.top(len(result.tensor)) if isinstance(result, Expansion) else result.df
+
+
+def summary_record(result: Result) -> dict[str, Any]:
+    """For a page's JSON."""
+    return record(result, summary_rows(result))
+
+
+def bigrams_by_token(bigrams: Bigrams) -> list[tuple[str, Listed]]:
+    return bigrams._by_token()
+
+
+def skip_trigrams_by_source(table: SkipTrigrams) -> list[tuple[str, str, Listed, Listed]]:
+    """Each head and source, with its destinations and its outs."""
+    return table._by_source()
+
+
+def attention_markup(view: AttentionView, row: int = 0) -> str:
+    """The circuitsvis view of one sequence, for a page that brings the library itself."""
+    return view._html(row, with_library=False)
