@@ -46,41 +46,42 @@ class _ExplanationPage:
 
     def about(self) -> dict[str, Any]:
         found = self.found
-        asked = {"prompt": found.tokens, "corrupt": found.corrupt_tokens, "target": found.target, "versus": found.versus}
-        values = {"value": found.value, "corrupt_value": found.corrupt_value, "of_biases": found.of_biases}
-        return {"model": found.name, **asked, **values, "notes": found.notes, "not_applicable": found.refusals}
+        return {
+            "model": found.name,
+            "prompt": found.tokens,
+            "corrupt": found.corrupt_tokens,
+            "target": found.target,
+            "versus": found.versus,
+            "value": found.value,
+            "corrupt_value": found.corrupt_value,
+            "of_biases": found.of_biases,
+            "notes": found.notes,
+            "not_applicable": found.refusals,
+        }
 
-    def _panels(self) -> list[dict[str, Any]]:
-        """Each head's own rows of the tables that hold every head's."""
-        if "heads" not in self.results:
-            return []
-        names = ("sources", "writers", "token_effects", "feeders")
-        frames = {name: self.results[name].df for name in names if name in self.results}
-        return [
-            summary
-            | {name: frame[frame["head"] == summary["head"]] for name, frame in frames.items()}
-            | {
-                "place": parse_head(summary["head"]),
-                "copying": words.copying_sentence(self.found, summary["head"]),
-                "with_token": words.token_sentence(self.found, summary["head"]),
-            }
-            for summary in self.results["heads"].df.to_dict("records")
-        ]
+    def _panel(self, summary: dict[str, Any]) -> dict[str, Any]:
+        found, head = self.found, summary["head"]
+        names = [name for name in ("sources", "writers", "token_effects", "feeders") if name in self.results]
+        tables = {name: words.rows_of(found, name, head) for name in names}
+        sentences = {"copying": words.copying_sentence(found, head), "with_token": words.token_sentence(found, head)}
+        return {**summary, **tables, **sentences, "place": parse_head(head)}
 
     def _for_script(self, nodes: pd.DataFrame, panels: list[dict[str, Any]]) -> dict[str, Any]:
         found, edges = self.found, self.results["diagram"].df
         rival = "the average token" if found.versus is None else _shortened(found.versus)
+        attention = {panel["head"]: panel["sources"]["attention"] for panel in panels}
         return {
             "edges": edges,
             "nodes": nodes[nodes["node"].isin(edges["source"])],
             "isDifference": found.corrupt_value is not None,
             "answer": f"{_shortened(found.target)} against {rival}",
             "tokens": list(map(_shortened, found.tokens)),
-            "attention": {panel["head"]: panel["sources"]["attention"].astype(float).round(3).tolist() for panel in panels},
+            "attention": {head: shares.astype(float).round(3).tolist() for head, shares in attention.items()},
         }
 
     def html(self) -> str:
-        nodes, panels = self.results["nodes"].df, self._panels()
+        heads = self.results["heads"].df.to_dict("records") if "heads" in self.results else []
+        nodes, panels = self.results["nodes"].df, list(map(self._panel, heads))
         if self.found.corrupt_value is None:  # There the sum of a node's edges counts some effects twice.
             nodes = nodes.sort_values("direct", key=abs, ascending=False, kind="stable")
         return render(

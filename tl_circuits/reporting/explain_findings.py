@@ -1,5 +1,6 @@
 """The explanation of one prediction, in sentences made from its results."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,18 +14,24 @@ from tl_circuits.weights.copying import COPYING_POSITIVITY
 
 _BIASES = "biases"
 _MOST_NAMED = 3
+_MOST_DECIMALS = 6
 
 
-def signed(value: float) -> str:
-    """Two decimals, or two significant figures of a number that would otherwise show as zero."""
-    text = f"{value:+.2f}" if abs(value) >= 0.0095 else f"{value:+.1e}" if value else "0"
-    return text.replace("-", "−")
+def signed(value: float, beside: float | None = None) -> str:
+    """Two decimals, or as many as it takes to show the first figure of this number, or of the one `beside` it."""
+    size = abs(value if beside is None else beside)
+    decimals = min(max(2, -math.floor(math.log10(size))), _MOST_DECIMALS) if size else 2
+    if round(value, decimals) == 0:
+        return f"{0:.{decimals}f}"
+    return f"{value:+.{decimals}f}".replace("-", "−")
 
 
 def percent(share: float) -> str:
     if share < 0.001:
         return "under 0.1%"
-    return "over 99%" if share > 0.99 else f"{share:.1%}" if share < 0.095 else f"{share:.0%}"
+    if share > 0.99:
+        return "over 99%"
+    return f"{share:.1%}" if share < 0.095 else f"{share:.0%}"
 
 
 def _listed(items: Sequence[str]) -> str:
@@ -45,7 +52,7 @@ class _Names:
         if node == EMBED:
             sort, name, meaning = node, "the embedding", "the tokens as they enter the model"
         elif node == _BIASES:
-            sort, name, meaning = node, "the sum of the biases", "constants that belong to no node"
+            sort, name, meaning = node, "the sum of the biases", "constants that are added whatever the prompt"
         elif node.startswith("MLP"):
             sort, name, meaning = "MLP", node, f"the neurons of layer {node.removeprefix('MLP')}"
         else:
@@ -57,6 +64,12 @@ class _Names:
 
 def model_name(found: Explanation) -> str:
     return "this model" if found.name == "This model" else found.name
+
+
+def rows_of(found: Explanation, result: str, head: str) -> pd.DataFrame:
+    """One head's rows of a table that holds every head's."""
+    frame = found.results[result].df
+    return frame[frame["head"] == head]
 
 
 def target_row(found: Explanation) -> Any:
@@ -78,15 +91,20 @@ def _measure(found: Explanation) -> str:
         return f"{signed(abs(value)).removeprefix('+')} {'above' if value >= 0 else 'below'}"
 
     rival = "the average token's" if found.versus is None else f"that of {found.versus!r}"
-    sentence = f"The logit of {found.target!r}, its score before it becomes a probability, is {lead(found.value)} {rival}."
-    if found.corrupt_value is None:
-        return sentence
-    return f"{sentence} On the corrupt prompt it is {lead(found.corrupt_value)}, so {signed(found.total)} is to be explained."
+    subject = f"The logit of {found.target!r}, its score before it becomes a probability,"
+    sentence = f"{subject} is {lead(found.value)} {rival}."
+    if found.corrupt_value is not None:
+        sentence += f" On the corrupt prompt it is {lead(found.corrupt_value)}, which leaves {signed(found.total)}"
+        sentence += " to explain."
+    elif found.caps_logits:
+        uncapped = found.results["nodes"].df["direct"].sum() + found.of_biases
+        sentence += f" Before the model caps its logits, it is {lead(uncapped)}."
+    return sentence
 
 
 def _source_clause(found: Explanation, head: str, effect: float) -> str:
     """Only if one token gives over half of the head's effect, and of all that pulls the same way."""
-    sources = found.results["sources"].df.query("head == @head")
+    sources = rows_of(found, "sources", head)
     shares = sources["direct"] / effect
     if shares.max() <= 0.5 * max(1, shares.clip(lower=0).sum()):
         return ""
@@ -121,13 +139,14 @@ def _writers(found: Explanation, name: _Names) -> Iterator[Finding]:
         yield Finding(f"Of the heads, {name(head)} writes the most, {signed(direct[head])}{clause}.", "circuit")
 
 
-def _steering(into_head: pd.DataFrame, name: _Names) -> str:
-    parts = {"Q": "query, which says what it looks for", "K": "keys, which say what each token offers"}
+def _steering(found: Explanation, into_head: pd.DataFrame, name: _Names) -> str:
+    parts = {"Q": "query, which is what it looks for", "K": "keys, which are what the tokens offer"}
+    verb = "steer" if found.corrupt_value is None else "change"
     head, clauses = into_head["target"].iloc[0], []
     for edge in into_head.itertuples():
-        owner = "does most for its" if clauses else f"does most to steer {head}'s"
+        owner = "its" if clauses else f"does most to {verb} {head}'s"
         clauses.append(f"{name(edge.source)} {owner} {parts[edge.kind]} ({signed(edge.effect)})")
-    return f"Of the nodes before it, {'; '.join(clauses)}."
+    return f"Of the earlier writers, {', and '.join(clauses)}."
 
 
 def copying_sentence(found: Explanation, head: str) -> str:
@@ -145,7 +164,7 @@ def copying_sentence(found: Explanation, head: str) -> str:
 
 
 def token_sentence(found: Explanation, head: str) -> str:
-    outs = found.results["token_effects"].df.query("head == @head")
+    outs = rows_of(found, "token_effects", head)
     first, own = outs.iloc[0], outs[outs["out_id"] == outs["token_id"]]
     opening = f"Attending to {first['token']!r}"
     if not outs["ov"].any():
@@ -156,26 +175,26 @@ def token_sentence(found: Explanation, head: str) -> str:
         return f"{opening} raises {first['out']!r} most."
     if own.index[0] == outs.index[-1]:
         return f"{opening} lowers that token more than any other."
-    return f"{opening} raises {first['out']!r} most; the token itself ranks {own['rank'].iloc[0]:,} of {found.n_outputs:,}."
+    rank = f"{own['rank'].iloc[0]:,} of {found.n_outputs:,}"
+    return f"{opening} raises {first['out']!r} most; the token itself ranks {rank}."
+
+
+def _some(nodes: pd.DataFrame, name: _Names) -> str:
+    named = [name(node) for node in nodes["node"].head(_MOST_NAMED)]
+    return _listed(named if len(nodes) <= _MOST_NAMED else [*named, f"{len(nodes) - _MOST_NAMED} more"])
 
 
 def _patching(found: Explanation, name: _Names) -> str:
     patched = found.results["nodes"].df.dropna(subset="patched")
-    doubtful = patched[~patched["confirmed"]]
     sentence = (
-        f"Patching, which gives one node the output that it had on the corrupt prompt, confirms "
-        f"{len(patched) - len(doubtful)} of the {len(patched)} heads{' and MLPs' if found.has_mlps else ''} "
-        "with the largest effects."
+        "Patching, which gives a part the output that it had on the corrupt prompt, confirms "
+        f"{patched['confirmed'].sum()} of the {len(patched)} largest heads{' and MLPs' if found.has_mlps else ''}."
     )
-    if doubtful.empty:
-        return sentence
-    named = [
-        f"{name(row.node)} ({signed(row.patched)} against {signed(row.effect)})"
-        for row in doubtful.head(_MOST_NAMED).itertuples()
-    ]
-    if len(doubtful) > _MOST_NAMED:
-        named.append(f"{len(doubtful) - _MOST_NAMED} more")
-    return f"{sentence} It finds under half of the effect for {_listed(named)}."
+    if len(made_up_for := patched[patched["made_up_for"]]):
+        sentence += f" For {_some(made_up_for, name)} the direct effect holds, but later parts make up for its loss."
+    if len(doubtful := patched[~patched["confirmed"] & ~patched["made_up_for"]]):
+        sentence += f" For {_some(doubtful, name)} it finds under half of the effect."
+    return sentence
 
 
 def findings(found: Explanation) -> Iterator[Finding]:
@@ -184,9 +203,9 @@ def findings(found: Explanation) -> Iterator[Finding]:
     yield from _writers(found, name)
     leading = found.results["diagram"].df.head(found.n_leading)
     if len(into_head := leading[leading["target"] != LOGITS]):
-        yield Finding(_steering(into_head, name), "circuit")
+        yield Finding(_steering(found, into_head, name), "circuit")
     if len(leading):
         head = leading["source"][0]
         yield Finding(f"{copying_sentence(found, head)} {token_sentence(found, head)}", "circuit")
-    if "patch" in found.results:
+    if "patched" in found.results:
         yield Finding(_patching(found, name), "nodes")

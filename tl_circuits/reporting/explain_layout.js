@@ -67,7 +67,7 @@ function layOut(nodes, edges, { left, right, top }) {
   const room = NODE.width + 8;
   const perRow = Math.max(1, Math.floor((right - left) / room));
   const rows = rowsOf(nodes, edges, perRow);
-  const step = Math.max(44, Math.min(120, 620 / (rows.length + 1)));
+  const step = Math.max(44, Math.min(170, 620 / (rows.length + 1)));
   const middle = (left + right) / 2;
   const places = { logits: { x: middle, y: top }, embed: { x: middle, y: top + step * (rows.length + 1) } };
   rows.forEach((row, index) => {

@@ -1,12 +1,13 @@
 """Every analysis that the page of one prediction shows, run once."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 import torch
 
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.graph import EMBED, KINDS
+from tl_circuits.core.graph import EMBED, KINDS, LOGITS
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
@@ -16,6 +17,7 @@ from tl_circuits.host.view import View
 from tl_circuits.interventions.patching import patch
 from tl_circuits.paths.trace import trace
 from tl_circuits.results.base import Result
+from tl_circuits.results.effects import Patching
 from tl_circuits.studies.explaining.edges import drawing_order, edge_frame, leading_edges, node_frame
 from tl_circuits.studies.explaining.heads import read_heads
 from tl_circuits.studies.explaining.one_run import Effects, OneRun
@@ -46,6 +48,7 @@ class Explanation:
     of_biases: float  # The part of this run's measure that no node writes.
     n_outputs: int
     has_mlps: bool
+    caps_logits: bool
     results: dict[str, Result]
     refusals: dict[str, str]  # Why a part of the heads' panels is missing.
     notes: tuple[str, ...]
@@ -71,24 +74,36 @@ def _predictions(question: Question) -> Result:
 
 def _traced(question: Question) -> Effects:
     view = question.view
-    assert question.corrupt is not None and question.corrupt_logits is not None
+    assert question.corrupt is not None and question.corrupt_value is not None
     if view.heads.n_layers == 0:  # There is one edge, and only the last position's token reaches it.
         writers = question.logits.new_zeros(1, question.prompt.length)
-        writers[0, -1] = question.measure(question.logits) - question.measure(question.corrupt_logits)
+        writers[0, -1] = question.value - question.corrupt_value
         return Effects(writers[:, -1], writers)
     graph = trace(view.model, question.prompt, question.corrupt, by_position=True, n_paths=0, **question.as_options())
     return Effects(graph.tensor.sum(1), graph.nodes.tensor)
 
 
-def _patched(question: Question, nodes: pd.DataFrame, results: dict[str, Result]) -> pd.DataFrame:
-    """A node is confirmed if patching it loses at least half of its traced effect."""
+def _patched(question: Question, nodes: pd.DataFrame) -> dict[str, Patching]:
+    """The largest nodes, patched as every reader sees them, and then as only the logits do."""
     assert question.corrupt is not None
     largest = nodes["node"][nodes["node"] != EMBED].head(_PATCHED).tolist()
-    patching = patch(question.view.model, question.prompt, question.corrupt, nodes=largest, **question.as_options())
-    results["patch"] = patching
-    patched = nodes["node"].map(patching.df.set_index("node")["effect"])
-    is_confirmed = (nodes["effect"] != 0) & (patched / nodes["effect"] >= 0.5)
-    return nodes.assign(patched=patched, confirmed=is_confirmed)
+    patch_largest = partial(patch, question.view.model, question.prompt, question.corrupt, nodes=largest)
+    return {
+        "patched": patch_largest(**question.as_options()),
+        "patched_direct": patch_largest(**question.as_options(), into=LOGITS),
+    }
+
+
+def _with_verdicts(nodes: pd.DataFrame, patchings: dict[str, Patching]) -> pd.DataFrame:
+    """A node is `confirmed` if patching it loses at least half of its traced effect.
+
+    It is `made_up_for` if that fails, though that much is lost when only the logits see the patch.
+    """
+    losses = {name: nodes["node"].map(found.df.set_index("node")["effect"]) for name, found in patchings.items()}
+    traced = nodes["effect"].where(nodes["effect"] != 0)
+    is_confirmed = losses["patched"] / traced >= 0.5
+    holds_directly = losses["patched_direct"] / traced >= 0.5
+    return nodes.assign(**losses, confirmed=is_confirmed, made_up_for=holds_directly & ~is_confirmed)
 
 
 def _panels(run: OneRun, edges: pd.DataFrame, nodes: pd.DataFrame, drawn: pd.DataFrame) -> dict[str, Result]:
@@ -136,33 +151,43 @@ def _notes(question: Question, results: dict[str, Result]) -> tuple[str, ...]:
     return tuple(notes)
 
 
-@analysis
-def explanation(
-    model: Model, prompt: Input, corrupt: Input | None, target: Token | None, versus: Token | None
-) -> Explanation:
+def _read(model: Model, *, traces: bool) -> View:
     view = read(model, *EVERY_PART)
-    if corrupt is not None and view.has_mlps and "neurons" not in view.verified:
+    if traces and view.has_mlps and "neurons" not in view.verified:
         raise CircuitsError(
             f"The difference between two prompts can't be followed through {view.name}'s MLPs, which are not one layer "
             "of neurons. A mixture of experts is a common cause. Leave the corrupt prompt out."
         )
-    question = ask(view, prompt, corrupt, target, versus)
-    results = {"predictions": _predictions(question)}
-    traced = None if question.corrupt is None else _traced(question)
-    run = OneRun(question)
-    effects = run.effects() if traced is None else traced
+    return view
 
+
+def _circuit(question: Question, run: OneRun) -> tuple[dict[str, Result], int]:
+    """The results behind the diagram and its panels, and how many of its edges lead."""
+    view = question.view
+    effects = run.effects() if question.corrupt is None else _traced(question)
     edges, nodes = edge_frame(view.wiring, effects), node_frame(view.wiring, effects)
-    if traced is not None and view.heads.n_layers:
-        nodes = _patched(question, nodes, results)
-    value = float(question.measure(question.logits))
-    corrupt_value = None if question.corrupt_logits is None else float(question.measure(question.corrupt_logits))
-    leading = leading_edges(view.wiring, edges, value - (corrupt_value or 0.0))
+    patchings = {}
+    if question.corrupt is not None and view.heads.n_layers:
+        patchings = _patched(question, nodes)
+        nodes = _with_verdicts(nodes, patchings)
+    leading = leading_edges(view.wiring, edges, question.value - (question.corrupt_value or 0.0))
     drawn, edge = drawing_order(view.wiring, edges, leading), ["source", "target", "kind"]
-    results["edges"] = as_table(view, edges, "Effect of each edge", value="effect", unit="logit", names=edge)
-    results["diagram"] = as_table(view, drawn, "The diagram's edges", value="effect", unit="logit", names=edge)
-    results["nodes"] = as_table(view, nodes, "Effect of each node", value="effect", unit="logit", names=["node"])
-    results |= _panels(run, edges, nodes, drawn)
+    results: dict[str, Result] = {
+        "edges": as_table(view, edges, "Effect of each edge", value="effect", unit="logit", names=edge),
+        "diagram": as_table(view, drawn, "The diagram's edges", value="effect", unit="logit", names=edge),
+        "nodes": as_table(view, nodes, "Effect of each node", value="effect", unit="logit", names=["node"]),
+    }
+    return {**results, **patchings, **_panels(run, edges, nodes, drawn)}, len(leading)
+
+
+@analysis
+def explanation(
+    model: Model, prompt: Input, corrupt: Input | None, target: Token | None, versus: Token | None
+) -> Explanation:
+    view = _read(model, traces=corrupt is not None)
+    question = ask(view, prompt, corrupt, target, versus)
+    run = OneRun(question)
+    results, n_leading = _circuit(question, run)
 
     ids = question.prompt.tokens[0]
     corrupt_ids = ids if question.corrupt is None else question.corrupt.tokens[0]
@@ -174,13 +199,14 @@ def explanation(
         target=view.outputs.text(question.target),
         target_id=question.target,
         versus=None if question.versus is None else view.outputs.text(question.versus),
-        value=value,
-        corrupt_value=corrupt_value,
-        n_leading=len(leading),
+        value=question.value,
+        corrupt_value=question.corrupt_value,
+        n_leading=n_leading,
         of_biases=float(run.of_biases),
         n_outputs=view.n_outputs,
         has_mlps=view.has_mlps,
-        results=results,
+        caps_logits=view.unembedding.soft_cap is not None,
+        results={"predictions": _predictions(question), **results},
         refusals=_refusals(view),
         notes=_notes(question, results),
     )

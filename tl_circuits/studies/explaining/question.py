@@ -38,6 +38,14 @@ class Question:
         rival = logits.mean(-1) if self.versus is None else logits[..., self.versus]
         return logits[..., self.target] - rival
 
+    @property
+    def value(self) -> float:
+        return float(self.measure(self.logits))
+
+    @property
+    def corrupt_value(self) -> float | None:
+        return None if self.corrupt_logits is None else float(self.measure(self.corrupt_logits))
+
     def as_options(self) -> dict[str, Any]:
         """The measure, as `trace` and `patch` take it."""
         if self.versus is None:
@@ -79,7 +87,7 @@ def _corrupt_prompt(view: View, given: Input, prompt: Batch) -> Batch:
             f"same length, so that their positions line up. They begin {ours!r} and {theirs!r}."
         )
     if corrupt.tokens.equal(prompt.tokens):
-        raise CircuitsError("The corrupt prompt is the same as the prompt. Change the tokens that give the answer away.")
+        raise CircuitsError("The corrupt prompt is the same as the prompt. Change what gives the answer away.")
     return corrupt
 
 
