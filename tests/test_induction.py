@@ -8,6 +8,8 @@ from models import SHAPE, token_losses, wired_induction
 
 import tl_circuits as tlc
 from tl_circuits.host.tokenizer import BUNDLED
+from tl_circuits.host.view import View
+from tl_circuits.studies.screening import leading_heads
 
 
 def copy_losses(model):
@@ -39,6 +41,33 @@ def test_a_fixed_offset_or_a_suppressor_does_not_pass():
     assert not tlc.induction_circuit(model)
     found = tlc.induction_circuit(wired_induction(copying=-1))
     assert (found.heads, found.suppressors) == ([], [(1, 2)])
+
+
+def test_the_diagram_has_the_wired_edges_and_no_others(mini_1l):
+    figure = tlc.induction_circuit(wired_induction()).diagram()
+    edges = {trace.hovertemplate.partition("<br>")[0] for trace in figure.data if trace.hovertemplate}
+    assert edges == {"embed → L0H1.V", "L0H1 → L1H2.K", "L1H2 → logits"}
+    with pytest.raises(tlc.CircuitsError, match="no induction circuit to draw.*one layer"):
+        tlc.induction_circuit(mini_1l).diagram()
+
+
+def test_the_plane_marks_only_heads_that_really_attend_so():
+    for model, marked in ((wired_induction(), ["L1H2"]), (wired_induction(copying=-1), [])):
+        assert list(tlc.positivity_plane(model).df.query("is_induction_head")["head"]) == marked
+
+
+def test_a_limit_on_ablations_leaves_the_rest_blank_and_says_so(mini_2l, circuit):
+    limited = tlc.induction_circuit(mini_2l, max_ablated=1)
+    ablated = limited.df["loss"].notna()
+    assert list(limited.df["role"][ablated]) == ["induction", "previous token", "control"]
+    assert limited.df[ablated].equals(circuit.df[ablated]) and limited.ablations.df.equals(circuit.ablations.df)
+    assert "only 3 of these 5 heads" in repr(limited) and "To save time" not in repr(circuit)
+    with pytest.raises(tlc.CircuitsError, match="max_ablated"):
+        tlc.induction_circuit(mini_2l, max_ablated=0)
+
+
+def test_the_screen_finds_the_heads_whose_ablation_matters_most(mini_2l):
+    assert set(map(str, leading_heads(View(mini_2l), 4))) >= set(tlc.ablation_sweep(mini_2l).top(3)["head"])
 
 
 def test_models_without_the_circuit_say_why(mini_0l, mini_1l):

@@ -42,6 +42,7 @@ def test_gpt2s_induction_circuit():
     assert set(found.heads[:5]) == set(INDUCTION) and found.previous_token_heads[0] == (4, 11)
     best = rows.loc[list(map(str, found.heads[:5]))]
     assert (best["fed_by"] == "L4H11").all() and (best["k_rank"] == 1).all() and (best["ov_positivity"] > 0.94).all()
+    assert best["loss_without_K"].notna().all() and "ablated on their own" in repr(found)
     assert {(10, 7), (11, 10)} <= set(found.suppressors) and (
         rows.loc[["L10H7", "L11H10"], "ov_positivity"] < -0.99
     ).all()
@@ -186,6 +187,7 @@ def test_rounding_in_a_published_model_is_not_taken_for_a_misreading(name, monke
 def test_a_report_on_a_model_with_mlps(name):
     report = tlc.report(pretrained(name))
     assert "induction head" in report.findings[0]
+    assert "Only 8 of the 48 heads were ablated" in report.results["ablation_sweep"].notes[-1]
     linear = {"composition_importance", "term_importance"}
     assert set(json.loads(report.json())["not_applicable"]) == linear
 

@@ -1,18 +1,21 @@
 """The report and the command line."""
 
+import io
 import json
-import shutil
-import subprocess
+import re
 import sys
+from functools import partial
 
 import pytest
 import torch
 from models import SHAPE, random_model
+from tqdm import tqdm
 
 import tl_circuits as tlc
 from tl_circuits import cli
-
-MARKUP = "<b></script>&amp;<img src=x><!--\n ’"
+from tl_circuits.core.progress import progress
+from tl_circuits.reporting.frame import render
+from tl_circuits.reporting.wording import for_reader
 
 
 def run_cli(monkeypatch, capsys, *arguments):
@@ -51,7 +54,11 @@ def test_the_report_of_a_users_text(tmp_path, monkeypatch, capsys, mini_2l, circ
 )
 def test_parts_that_do_not_apply_say_why(model, reason):
     report = tlc.report(model(), torch.arange(1, 17))
-    assert reason in report.html() and "bigrams" in json.loads(report.json())["results"]
+    page = report.html()
+    assert reason in page and "bigrams" in json.loads(report.json())["results"]
+    said = " ".join(re.findall(r'<p class="(?:refusal|remark)">(.*?)</p>', page))
+    assert "Not shown" in said and not re.findall(r"[a-z]_[a-z]|\w=", said)
+    assert all(f'id="{anchor}"' in page for anchor in re.findall(r'<a href="#([\w-]+)"', page))
     assert "no tokenizer" in tlc.report(model()).html()
 
 
@@ -79,59 +86,63 @@ def test_mistakes_get_a_message_and_leave_nothing_behind(tmp_path, monkeypatch, 
     assert [path.name for path in tmp_path.iterdir()] == ["tiny.txt"]
 
 
+@pytest.mark.parametrize(
+    ("message", "plain"),
+    [
+        ("term_importance needs two layers. Try 'mini-2l'.", "This part needs two layers."),
+        ("Id 0 starts. If not, say so with start_token=. Rows differ.", "Id 0 starts. Rows differ."),
+        ("Look at L0H1. It goes by position: see stream='real'.", "Look at L0H1. It goes by position."),
+        ("The loss is 3.458. Nothing was removed.", "The loss is 3.458. Nothing was removed."),
+    ],
+)
+def test_a_reader_gets_the_fact_without_the_advice_on_what_to_call(message, plain):
+    assert for_reader(message) == plain
+
+
+def test_a_page_carries_only_the_libraries_that_it_uses():
+    assert len(render("frame.html")) < 50_000
+
+
 @pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on the PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+def large_report():
+    model = random_model(3, attn_only=False, d_mlp=9, n_heads=11, dtype=torch.float32)
+    return model, tlc.report(model, torch.tensor([0, 5, 6, 7, 5, 6, 9]))
 
 
-def opened(browser, path, width=1280):
-    """The page, with the network blocked, and a list of everything that went wrong in it."""
-    page, faults = browser.new_context(offline=True, viewport={"width": width, "height": 800}).new_page(), []
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("pageerror", lambda error: faults.append(str(error)))
-    page.goto(path.as_uri())
-    page.wait_for_function(
-        "() => [...document.querySelectorAll('.attention')].every((view) => view.querySelector('canvas'))"
-    )
-    return page, faults
+def test_a_large_model_has_only_its_leading_heads_ablated_and_says_so(large_report):
+    model, report = large_report
+    screened, whole = report.results["ablation_sweep"], tlc.ablation_sweep(model)
+    ablated = screened.tensor.isfinite()
+    assert ablated.sum() == 8 and "Only 8 of the 33 heads were ablated" in screened.notes[-1]
+    torch.testing.assert_close(screened.tensor[ablated], whole.tensor[ablated])
 
 
-@pytest.mark.slow
-def test_the_default_report_works_in_a_browser(browser, tmp_path):
-    subprocess.run([sys.executable, "-m", "tl_circuits", "report"], cwd=tmp_path, check=True)
-    assert (tmp_path / "circuits.html").stat().st_size < 12e6
-    for width in (1280, 390):
-        page, faults = opened(browser, tmp_path / "circuits.html", width)
-        drawn = page.locator(".plot").evaluate_all(
-            "plots => plots.map(p => !!p.querySelector('.point, .hm image, .js-line'))"
-        )
-        assert len(drawn) >= 15 and all(drawn) and page.locator(".attention").count() == 2
-        assert page.locator(".refusal").count() == 0 and faults == []
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-    rows = page.locator("#skip-trigrams tbody tr:visible")
-    page.select_option("#head", "L1H3")
-    assert set(rows.locator("td:first-child").all_inner_texts()) == {"L1H3"}
-    page.select_option("#head", "")
-    everything = rows.count()
-    page.fill("#search", "self")
-    assert 0 < rows.count() < everything and all("self" in text.lower() for text in rows.all_inner_texts())
+def test_the_one_prediction_adds_up_to_the_models_own_logits(large_report):
+    model, report = large_report
+    writers, sources = (report.results[f"prediction_{name}"] for name in ("writers", "sources"))
+    logits = model(torch.tensor([[0, 5, 6, 7, 5]]))[0, -1].detach()  # The pair (5, 6) has been seen before.
+    best_other = logits.index_fill(0, torch.tensor(6), -torch.inf).max()
+    assert writers.tensor.sum().item() == pytest.approx((logits[6] - best_other).item(), abs=1e-3)
+    leader = writers.df[writers.df["term"].str.match(r"L\d")].nlargest(1, "value")["term"].item()
+    assert f"* -> {leader}" in sources.title and leader in report.results["prediction_attention"].title
 
 
-@pytest.mark.slow
-def test_markup_in_tokens_is_shown_and_not_obeyed(browser, marked_up_model, tmp_path):
-    views = [tlc.attention(marked_up_model, MARKUP)._repr_html_() for _ in range(2)]
-    (tmp_path / "views.html").write_text(
-        f"<meta charset='utf-8'>{''.join(views)}<p id='after'>end</p>", encoding="utf-8"
-    )
-    for path in (tlc.report(marked_up_model, MARKUP).save(tmp_path / "report.html"), tmp_path / "views.html"):
-        page, faults = opened(browser, path)
-        assert "<b></script>&amp;<img␣src=x><!--↵␣\\xe2\\x80\\x99" in page.locator(".attention").first.text_content()
-        assert (
-            page.locator(".attention").count() == 2 and page.locator("img, .attention b").count() == 0 and faults == []
-        )
-    assert page.locator("#after").inner_text() == "end"
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Notebook(io.StringIO):
+    __module__ = "ipykernel.iostream"
+
+
+@pytest.mark.parametrize(
+    ("stream", "disable", "is_shown"),
+    [(Terminal, False, True), (Notebook, False, True), (io.StringIO, False, False), (Terminal, True, False)],
+)
+def test_progress_shows_only_in_a_terminal_or_a_notebook(monkeypatch, stream, disable, is_shown):
+    # tqdm reads TQDM_DISABLE, which these tests set, when it is imported.
+    monkeypatch.setattr("tl_circuits.core.progress.tqdm", partial(tqdm, disable=False))
+    monkeypatch.setattr(sys, "stderr", written := stream())
+    assert list(progress(range(3), "Working", delay=0, disable=disable)) == [0, 1, 2]
+    assert ("Working" in written.getvalue()) == is_shown

@@ -2,9 +2,11 @@
 
 import gc
 import html
+import json
 import pickle
 import weakref
 
+import pandas as pd
 import pytest
 import torch
 from models import SHAPE, close, random_model, random_tokens
@@ -52,7 +54,7 @@ def small_model(positions="rotary", **options):
 
 
 @pytest.mark.parametrize("name", [*ANALYSES, "spectrum", "history"])
-def test_every_result_has_the_same_face(name):
+def test_every_result_has_the_same_face(name, tmp_path):
     others = {"spectrum": lambda m, x: tlc.ov_eigenvalues(m), "history": lambda m, x: tlc.train(m, TEXT, steps=2)}
     model = small_model()
     result, alive = (ANALYSES | others)[name](model, random_tokens(model)), weakref.ref(model)
@@ -61,10 +63,12 @@ def test_every_result_has_the_same_face(name):
     assert alive() is None and isinstance(result, tlc.Result) and not result.tensor.requires_grad
     assert len(result.top(2)) == min(2, len(result.df)) and pickle.loads(pickle.dumps(result)).df.equals(result.df)
     assert len(repr(result).splitlines()) < 20 and html.escape(result.title) in result._repr_html_()
-    layout, traces = result.plot().layout, result.plot().data
-    assert (
-        layout.title.text and layout.yaxis.title.text and any(axis.title.text for axis in result.plot().select_xaxes())
-    )
+    figure = result.plot()
+    layout, traces = figure.layout, figure.data
+    assert layout.title.text and layout.yaxis.title.text and any(axis.title.text for axis in figure.select_xaxes())
+    saved = json.loads(result.save(tmp_path / "result.json").read_text(), parse_constant=pytest.fail)
+    assert list(saved["conventions"]) == list(result.conventions) and saved["notes"] == list(result.notes)
+    assert len(saved["rows"]) == len(pd.read_csv(result.save(tmp_path / "result.csv"))) == len(result.df)
     assert any(trace.hovertemplate or trace.hovertext is not None for trace in traces)
     with pytest.raises(AttributeError):
         result.tensor = None
@@ -74,6 +78,11 @@ def test_signed_scales_are_centred_on_zero():
     model = small_model()
     assert tlc.composition(model, "K").plot().data[0].zmid == 0
     assert tlc.head_scores(model, "induction").plot().data[0].zmin == 0
+
+
+def test_a_score_from_0_to_1_is_drawn_on_that_range_but_a_difference_is_not():
+    scores = tlc.head_scores(small_model(), "induction")
+    assert scores.plot().data[0].zmax == 1 and (scores - scores).plot().data[0].zmax is None
 
 
 @pytest.mark.parametrize("name", ANALYSES)

@@ -12,6 +12,7 @@ from tl_circuits.pictures.style import BLUE, GREEN, GREY, ORANGE, Figure, blank,
 
 Point = tuple[float, float]
 Places = dict[Node, Point]
+Units = str | Mapping[Edge, str]  # What the numbers are: one name for all, or one for each edge.
 
 _COLOURS = {"Q": ORANGE, "K": BLUE, "V": GREEN, None: "#555B63"}
 _NAMES = {"Q": "query", "K": "key", "V": "value", None: "MLP or logits"}
@@ -28,11 +29,12 @@ def _level(node: Node) -> float:
 
 def _spread(wanted: list[float]) -> list[float]:
     """Rising places in [0, 1], near these, that leave room for the labels."""
-    gap, places = min(_NEAREST, 1 / len(wanted)), list[float]()
+    gap = min(_NEAREST, 1 / len(wanted))
+    places: list[float] = []
     for x in wanted:
         places.append(max(x, places[-1] + gap) if places else x)
-    places = [min(x, 1 - gap * (len(places) - 1 - index)) for index, x in enumerate(places)]
-    return places
+    # Any that were pushed past the right edge come back.
+    return [min(x, 1 - gap * (len(places) - 1 - index)) for index, x in enumerate(places)]
 
 
 def _layout(effects: Mapping[Edge, float]) -> Places:
@@ -65,12 +67,13 @@ def _curve(start: Point, end: Point, others: list[Point]) -> tuple[NDArray[np.fl
     return max(choices, key=clearance), y
 
 
-def _draw_edges(figure: Figure, effects: Mapping[Edge, float], places: Places, unit: str) -> None:
+def _draw_edges(figure: Figure, effects: Mapping[Edge, float], places: Places, unit: Units) -> None:
     largest = max(map(abs, effects.values()), default=0) or 1.0
     for edge, effect in sorted(effects.items(), key=lambda item: abs(item[1])):
         target_x, target_y = places[edge.target]
         others = [place for node, place in places.items() if node not in (edge.source, edge.target)]
         x, y = _curve(places[edge.source], (target_x + _PORTS[edge.kind], target_y), others)
+        measure = unit if isinstance(unit, str) else unit[edge]
         share = (abs(effect) / largest) ** 0.5
         line = {"color": _COLOURS[edge.kind], "width": 0.5 + 6 * share, "dash": "dot" if effect < 0 else "solid"}
         figure.add_scatter(
@@ -79,7 +82,7 @@ def _draw_edges(figure: Figure, effects: Mapping[Edge, float], places: Places, u
             mode="lines",
             line=line,
             opacity=0.35 + 0.55 * share,
-            hovertemplate=f"{edge.source} → {edge.reader}<br>{unit}: {effect:+.3f}<extra></extra>",
+            hovertemplate=f"{edge.source} → {edge.reader}<br>{measure}: {effect:+.3f}<extra></extra>",
             legendgroup=_NAMES[edge.kind],
             showlegend=False,
         )
@@ -90,7 +93,7 @@ def _draw_edges(figure: Figure, effects: Mapping[Edge, float], places: Places, u
         figure.add_scatter(x=[None], y=[None], mode="lines", line={"color": GREY, "dash": "dot"}, name="against")
 
 
-def circuit_diagram(effects: Mapping[Edge, float], *, title: str, unit: str) -> Figure:
+def circuit_diagram(effects: Mapping[Edge, float], *, title: str, unit: Units) -> Figure:
     """An edge's colour is the input that it feeds, its width its size, and a dotted one works against the answer."""
     figure, places = blank(), _layout(effects)
     _draw_edges(figure, effects, places, unit)

@@ -1,6 +1,8 @@
 """The paper's own figures."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +12,14 @@ from tl_circuits.core.heads import Head
 from tl_circuits.pictures.style import BLUE, GREEN, GREY, ORANGE, RED, Figure, blank, finish
 
 _DECADES = 3
+_MOST_LABELLED = 32
+_POINTS_ON_A_LINE = 60  # plotly answers the pointer only near a point, and not between two.
 
 
 def eigenvalue_panels(heads: Mapping[str, NDArray[np.complex128]], *, title: str) -> Figure:
     """Each head's eigenvalues in the complex plane, at their true angle and a logarithmic radius."""
     columns = min(4, len(heads))
-    rows = -(-len(heads) // columns)
+    rows = math.ceil(len(heads) / columns)
     figure = make_subplots(
         rows, columns, subplot_titles=list(heads), horizontal_spacing=0.02, vertical_spacing=0.2 / rows
     )
@@ -48,27 +52,54 @@ def eigenvalue_panels(heads: Mapping[str, NDArray[np.complex128]], *, title: str
     return figure.update_layout(showlegend=False, title_subtitle_text=subtitle, margin={"t": 84, "l": 24})
 
 
-def positivity_plane(labels: Sequence[str], qk: Sequence[float], ov: Sequence[float], *, title: str) -> Figure:
-    figure = blank().add_scatter(
-        x=list(ov),
-        y=list(qk),
-        mode="markers",
-        marker={"size": 11, "opacity": 0.75, "color": BLUE},
-        hovertext=list(labels),
-        hovertemplate="%{hovertext}<br>OV %{x:.2f}<br>QK %{y:.2f}<extra></extra>",
+class HeadPoint(NamedTuple):
+    label: str
+    qk: float
+    ov: float
+    induction: float
+    is_induction_head: bool
+
+
+def _label_points(figure: Figure, points: Sequence[HeadPoint], colour: str, above: int) -> None:
+    """Heads in the corner sit on top of one another, so neighbours share one label."""
+    clusters: dict[tuple[int, int], list[HeadPoint]] = {}
+    for point in points:
+        clusters.setdefault((round(point.ov * 2.5 - 0.01), round(point.qk * 5)), []).append(point)
+    for members in clusters.values():
+        x, y = np.mean([(point.ov, point.qk) for point in members], axis=0)
+        names = [point.label for point in members]
+        lines = [", ".join(names[first : first + 3]) for first in range(0, len(names), 3)]
+        anchor, shift = ("right", -12) if x > 0 else ("left", 12)
+        place = {"x": x, "y": y, "xanchor": anchor, "xshift": shift, "yshift": above}
+        figure.add_annotation(text="<br>".join(lines), showarrow=False, font={"size": 11, "color": colour}, **place)
+
+
+def positivity_plane(points: Sequence[HeadPoint], *, title: str) -> Figure:
+    """Induction heads are marked, since other heads can share their corner."""
+    figure = blank()
+    marked = [point for point in points if point.is_induction_head]
+    others = [point for point in points if not point.is_induction_head]
+    groups = (
+        ("other heads", others, {"size": 10, "color": BLUE, "symbol": "circle-open", "line_width": 1.5}, -6),
+        ("induction heads", marked, {"size": 12, "color": RED, "symbol": "diamond", "opacity": 0.85}, 8),
     )
+    for name, members, marker, above in groups:
+        figure.add_scatter(
+            x=[point.ov for point in members],
+            y=[point.qk for point in members],
+            customdata=[point.induction for point in members],
+            hovertext=[point.label for point in members],
+            hovertemplate="%{hovertext}<br>OV %{x:.2f}<br>QK %{y:.2f}<br>induction %{customdata:.2f}<extra></extra>",
+            mode="markers",
+            marker=marker,
+            name=name,
+            showlegend=True,
+        )
+        if len(points) <= _MOST_LABELLED:
+            _label_points(figure, members, str(marker["color"]), above)
     figure.add_shape(
         type="rect", x0=0.7, y0=0.7, x1=1.08, y1=1.08, fillcolor=GREEN, opacity=0.12, line_width=0, layer="below"
     )
-    # Heads in the corner sit on top of one another, so neighbours share one label.
-    clusters: dict[tuple[int, int], list[int]] = {}
-    for index, (x, y) in enumerate(zip(ov, qk, strict=True)):
-        clusters.setdefault((round(x * 2.5 - 0.01), round(y * 5)), []).append(index)
-    for members in clusters.values() if len(labels) <= 32 else ():
-        x, y = (float(np.mean([axis[i] for i in members])) for axis in (ov, qk))
-        text = "<br>".join(", ".join(labels[i] for i in members[at : at + 3]) for at in range(0, len(members), 3))
-        anchor, shift = ("right", -10) if x > 0 else ("left", 10)
-        figure.add_annotation(x=x, y=y, text=text, showarrow=False, xanchor=anchor, xshift=shift, font_size=11)
     for update in (figure.update_xaxes, figure.update_yaxes):
         update(range=[-1.12, 1.12], zerolinecolor="#C4C9D0")
     return finish(figure, title, x="OV positivity (copying)", y="QK positivity (matching)", height=440)
@@ -85,8 +116,8 @@ def composition_diagram(
         figure.add_scatter(x=[None], y=[None], mode="lines", line=line, name=kind, legendgroup=kind)
         for _, source, target, score in (edge for edge in edges if edge[0] == kind):
             figure.add_scatter(
-                x=np.linspace(source.head, target.head + shift, 5),
-                y=np.linspace(source.layer, target.layer, 5),
+                x=np.linspace(source.head, target.head + shift, _POINTS_ON_A_LINE).round(4),
+                y=np.linspace(source.layer, target.layer, _POINTS_ON_A_LINE).round(4),
                 mode="lines",
                 line={**line, "width": 0.5 + 4.5 * score / strongest},
                 opacity=0.25 + 0.7 * score / strongest,

@@ -19,6 +19,11 @@ _HEIGHT = 380
 Figure: TypeAlias = go.Figure
 
 
+def short_number(value: float) -> str:
+    """Three decimals, unless they would all be zeros."""
+    return f"{value:.3f}" if value == 0 or abs(value) >= 0.001 else f"{value:.1e}"
+
+
 def token_label(token: str) -> str:
     return plain_label(visible(token))
 
@@ -52,6 +57,11 @@ def blank() -> Figure:
 
 def plotly_library() -> str:
     return str(plotly.offline.get_plotlyjs())
+
+
+def standalone_html(figure: Figure) -> str:
+    """The figure with plotly's whole library, so that it needs no network."""
+    return str(figure.to_html(include_plotlyjs=True, full_html=False, config={"displaylogo": False}))
 
 
 def for_page(figure: Figure) -> tuple[str, int, str]:

@@ -2,13 +2,20 @@
 
 from typing import Literal, NamedTuple
 
-Form = Literal["figure", "table", "bigrams", "browser", "attention", "diagram", "ablations", "split"]
+Form = Literal["figure", "table", "bigrams", "browser", "attention", "diagram", "circuit", "ablations", "split"]
 
 
 class Part(NamedTuple):
     result: str
     reading: str
     forms: tuple[Form, ...] = ("figure",)
+    title: str | None = None  # For its figure or table, where the result's own would not do.
+
+    @property
+    def anchor(self) -> str:
+        """The id of its element, which a finding links to."""
+        is_diagram = self.forms[0] in ("diagram", "circuit")
+        return self.result.replace("_", "-") + ("-diagram" if is_diagram else "-part")
 
 
 SECTIONS: dict[str, list[Part]] = {
@@ -24,7 +31,8 @@ SECTIONS: dict[str, list[Part]] = {
         Part(
             "skip_trigrams",
             "Read a row as source … destination → out: at one of the destinations the head looks back to the "
-            "source, and then raises the outs. These are tendencies, not probabilities.",
+            "source, and then raises the outs. These are tendencies, not probabilities: QK is "
+            "the score for looking there, and OV the push that follows.",
             ("browser",),
         ),
         Part(
@@ -35,7 +43,8 @@ SECTIONS: dict[str, list[Part]] = {
         Part(
             "skip_trigram_bugs",
             "A head that raises two true triples of one source must also raise their crossing, which the text "
-            "contradicts; the cost is what removing that saves.",
+            "contradicts; the cost is what removing that saves. The text has each crossing in “count” of its "
+            "“contexts”; the last two columns complete the two true triples.",
             ("table",),
         ),
         Part("position_preferences", "Where each head looks among random tokens; offset 1 is the previous token."),
@@ -71,13 +80,19 @@ SECTIONS: dict[str, list[Part]] = {
     ],
     "Induction": [
         Part(
+            "induction_circuit",
+            "A previous-token head notes at each position which token came before. An induction head's keys read that "
+            "note, so it finds what followed the current token last time, and raises it. Thicker is stronger.",
+            ("circuit",),
+        ),
+        Part(
             "induction_scores",
             "On repeated random tokens, attention to the token after the earlier copy; 1 is perfect.",
         ),
         Part(
             "positivity_plane",
-            "Induction heads sit in the green corner: they match a token with the one before their source, and "
-            "copy the source.",
+            "Heads in the green corner have weights that suit induction: they match a token with the one before "
+            "their source, and copy the source. Only the diamonds really attend so, and are induction heads.",
         ),
         Part(
             "attention_terms", "The long bars are the pairs of paths that decide where the best induction head looks."
@@ -86,20 +101,41 @@ SECTIONS: dict[str, list[Part]] = {
     "Attention": [
         Part(
             "attention_on_text",
-            "Point at a head, then at a token, to see where it looks; attention is weighted by how much it moves.",
+            "Point at a head, then at a token, to see where it looks. A click keeps either one chosen.",
             ("attention",),
+            "Attention on text",
         ),
         Part(
             "attention_on_repeats",
-            "On random tokens repeated, an induction head draws a stripe below the diagonal in the second half.",
+            "On random tokens repeated, an induction head draws a stripe below the diagonal in the second copy.",
             ("attention",),
+            "Attention on repeated random tokens",
+        ),
+    ],
+    "One prediction": [
+        Part(
+            "prediction_writers",
+            "What each part of the model adds directly to the right token's logit, less what it adds to the best "
+            "other token's. The parts sum exactly to the difference.",
+            title="Who writes the answer",
+        ),
+        Part(
+            "prediction_sources",
+            "The head that adds most, divided among the tokens that it took that from, each with its position.",
+            title="Where that head takes it from",
+        ),
+        Part(
+            "prediction_attention",
+            "Why that head looks where it does: its scores, divided among pairs of what wrote its query and its key.",
+            title="What steers that head's attention, as (query side, key side)",
         ),
     ],
     "Ablations": [
         Part(
             "induction_circuit",
             "The loss on the second copy of random tokens when heads, or only their edges from the previous-token "
-            "heads, are replaced by their mean; error bars are one standard error.",
+            "heads, are replaced by their mean; error bars are one standard error. The table takes one head at a "
+            "time, and gives the rise over the loss with nothing removed, as the next chart does.",
             ("ablations", "table"),
         ),
         Part(
@@ -114,7 +150,11 @@ SECTIONS: dict[str, list[Part]] = {
             "Nats saved on text by the direct path (order 0), by single heads (order 1), and by chains of heads.",
             ("figure", "split"),
         ),
-        Part("logit_paths", "The largest paths to the right token's logit, on the text under Attention or on a task."),
+        Part(
+            "logit_paths",
+            "The paths that add most to the right token's logit, or take most from it, on average over the text "
+            "under Attention or over a task.",
+        ),
         Part("in_context_score", "A falling curve means that the model learns from its context."),
     ],
 }

@@ -1,5 +1,6 @@
 """A survey as one self-contained HTML page."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,20 +9,23 @@ from tl_circuits.core.positions import Positions
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.corpora.reading import read_corpus
 from tl_circuits.host.inputs import Input
+from tl_circuits.host.library import Model
 from tl_circuits.host.provenance import provenance
 from tl_circuits.host.view import View
 from tl_circuits.pictures.paper import composition_diagram
+from tl_circuits.pictures.style import Figure
 from tl_circuits.reporting.contents import SECTIONS, Form, Part
 from tl_circuits.reporting.findings import findings
 from tl_circuits.reporting.frame import Finding, Report, render
+from tl_circuits.reporting.wording import choices, for_reader, heading, remarks
 from tl_circuits.results.base import Result
 from tl_circuits.results.presenting import bigrams_by_token, shown_rows, skip_trigrams_by_source
-from tl_circuits.studies.survey import Survey, survey
+from tl_circuits.studies.survey import USERS_TEXT, Survey, survey
 
 _EDGES = 20
 
 
-def _diagram(results: dict[str, Any]) -> Any:
+def _composition_diagram(results: Mapping[str, Result]) -> Figure:
     """The strongest edges of each kind, down to a fifth of the strongest of all."""
     best = {kind: results[f"{kind.lower()}_composition"].top(_EDGES) for kind in "QKV"}
     floor = max(0, *(rows["score"].max() / 5 for rows in best.values()))
@@ -34,26 +38,28 @@ def _diagram(results: dict[str, Any]) -> Any:
     return composition_diagram(n_layers, n_heads, edges, title="The strongest Q-, K- and V-composition")
 
 
-def _block(form: Form, result: Any, results: dict[str, Any]) -> dict[str, Any] | None:
+def _block(form: Form, result: Any, results: Mapping[str, Result]) -> dict[str, Any] | None:
+    """What `page.html` needs to show a result in this form, or None if there is nothing to show."""
     match form:
         case "figure":
             return {"figure": result.plot(), "rows": result}
         case "diagram":
-            return {"figure": _diagram(results), "rows": None}
+            return {"figure": _composition_diagram(results), "rows": None}
+        case "circuit":
+            return {"figure": result.diagram(), "rows": None} if result else None
         case "ablations":
             return {"figure": result.plot(), "rows": result.ablations} if result else None
         case "browser":
-            return {
-                "triples": skip_trigrams_by_source(result),
-                "heads": list(result.df["head"].unique()),
-                "rows": result,
-            }
+            triples = skip_trigrams_by_source(result)
+            return {"triples": triples, "heads": list(dict.fromkeys(head for head, *_ in triples)), "rows": result}
         case "bigrams":
             return {"bigrams": bigrams_by_token(result), "rows": result}
         case "attention":
             return {"view": result}
     table = result.split if form == "split" else result
-    return {"shown": shown_rows(table), "rows": table} if table is not None and len(table.df) else None
+    if table is None or table.df.empty:
+        return None
+    return {"shown": shown_rows(table).rename(columns=heading), "rows": table}
 
 
 @dataclass(frozen=True)
@@ -70,40 +76,67 @@ class _SurveyPage:
 
     @property
     def findings(self) -> list[Finding]:
-        return list(map(Finding, findings(self.survey.results)))
+        return findings(self.results)
 
     def about(self) -> dict[str, Any]:
         found = self.survey
-        return {"model": found.name, "shape": found.shape, "text": found.text, "not_applicable": found.refusals}
+        prediction = None if found.prediction is None else found.prediction._asdict()
+        about = {"model": found.name, "shape": found.shape, "text": found.text, "prediction": prediction}
+        return about | {"not_applicable": found.refusals}
 
-    def _part(self, part: Part) -> dict[str, Any]:
-        results, refusals = self.survey.results, self.survey.refusals
-        if part.result in refusals:
-            return {"refusal": refusals[part.result]}
-        blocks = [block for form in part.forms if (block := _block(form, results[part.result], results))]
+    def _contents(self, part: Part) -> dict[str, Any]:
+        if part.result in self.survey.refusals:
+            return {"refusal": for_reader(self.survey.refusals[part.result])}
+        result = self.results[part.result]
+        blocks = [block for form in part.forms if (block := _block(form, result, self.results))]
         if not blocks:  # An empty result's last note says why.
-            return {"refusal": results[part.result].notes[-1]}
-        return {"reading": part.reading, "blocks": blocks, "remarks": results[part.result].notes}
+            return {"refusal": for_reader(result.notes[-1])}
+        if part.title and "figure" in blocks[0]:
+            blocks[0]["figure"].update_layout(title_text=part.title)
+        if part.forms[0] in ("diagram", "circuit"):  # The results that they draw on have their own parts.
+            return {"blocks": blocks, "remarks": [], "choices": ""}
+        return {"blocks": blocks, "remarks": remarks(result), "choices": choices(result)}
 
     def html(self) -> str:
-        sections = {title: list(map(self._part, parts)) for title, parts in SECTIONS.items()}
-        return render("page.html", survey=self.survey, findings=self.findings, sections=sections)
+        sections = {title: [(part, self._contents(part)) for part in parts] for title, parts in SECTIONS.items()}
+        menu = [(f"section-{number}", title) for number, title in enumerate(sections, start=1)]
+        return render("page.html", survey=self.survey, findings=self.findings, sections=sections, menu=menu)
 
 
 def report(
-    model: Any, input: Input | None = None, *, positions: Positions | None = None, start_token: Token | None = None
+    model: Model, input: Input | None = None, *, positions: Positions | None = None, start_token: Token | None = None
 ) -> Report:
-    """Run every analysis that applies to `model`. Parts that don't apply say why.
+    """Run every analysis that applies to a model, and make one page of them. Parts that don't apply say why.
 
-    `input` is the text to measure on, by default the running Python's standard library. For a toy model, pass
-    rows of its task: `positions`, those whose next-token prediction counts, are by default the ones that it was
-    trained on. `start_token` is as in `skip_trigrams`.
+    A model with MLPs or over 32 heads is measured on less text. With over 32, the heads are screened with `trace`,
+    and only the leaders are ablated.
+
+    Args:
+        model: A TransformerLens model.
+        input: The text to measure on, by default the running Python's standard library. For a toy model, pass rows
+            of its task.
+        positions: Those whose next-token prediction counts: indices, a slice or a mask. By default all count, or the
+            ones that a toy model was trained on.
+        start_token: As in `skip_trigrams`.
+
+    Returns:
+        A `Report`, which shows itself in a notebook. `.save(path)` writes the page, `.findings` are its opening
+        sentences, `.results` the results by name, and `.json()` their numbers.
+
+    Example:
+        >>> import torch
+        >>> import tl_circuits as tlc
+        >>> model = tlc.attn_only(1, d_vocab=20, d_model=16, n_heads=2, d_head=4, n_ctx=16)
+        >>> page = tlc.report(model, torch.arange(16))
+        >>> page.findings[0]
+        'There is no induction circuit. With one layer, ...'
+        >>> page.results["induction_scores"].tensor.shape
+        torch.Size([1, 2])
     """
-    if input is not None:
-        return Report(_SurveyPage(survey(model, input, "your text", positions, start_token)))
-    view = View(model)
-    if view.vocabulary.tokenizer is None or "task" in provenance(view.model).training:
-        return Report(_SurveyPage(survey(model, None, "none", positions, start_token)))
-    return Report(
-        _SurveyPage(survey(model, read_corpus(tokenizer=model), "Python's standard library", positions, start_token))
-    )
+    view, origin = View(model), USERS_TEXT
+    if input is None:
+        if view.vocabulary.tokenizer is None or "task" in provenance(view.model).training:
+            origin = "none"
+        else:
+            input, origin = read_corpus(tokenizer=model), "Python's standard library"
+    return Report(_SurveyPage(survey(model, input, origin, positions, start_token)))

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.heads import HeadLike, parse_head
 from tl_circuits.pictures import charts
 from tl_circuits.pictures.attention import attention_html
+from tl_circuits.pictures.style import Figure
 from tl_circuits.results.scores import TokenPairs
 
 _MOST_SHOWN = 2**22
@@ -45,7 +47,7 @@ class AttentionView(TokenPairs):
     def _remarks(self) -> list[str]:
         return ([_SCALED] if self._extras else []) + super()._remarks()
 
-    def _patterns(self, row: int) -> Any:
+    def _patterns(self, row: int) -> Tensor:
         if not 0 <= row < len(self.tensor):
             raise CircuitsError(f"There is no row {row}: the input has {len(self.tensor)}, counted from 0.")
         length = int(self.tensor[row, 0, :, 0].isfinite().sum())
@@ -63,10 +65,17 @@ class AttentionView(TokenPairs):
         second_copy = _second_copy(tokens)
         return attention_html(tokens, self.labels, patterns.numpy(), second_copy=second_copy, with_library=with_library)
 
+    @property
+    def _is_too_large(self) -> bool:
+        return self.tensor[0].numel() > _MOST_SHOWN
+
+    def _picture_html(self) -> str:
+        return super()._picture_html() if self._is_difference or self._is_too_large else self.html()
+
     def _repr_html_(self) -> str:
         if self._is_difference:
             return super()._repr_html_()
-        if self.tensor[0].numel() > _MOST_SHOWN:
+        if self._is_too_large:
             advice = "This is too large to draw at once. Name fewer heads, or call .html() or .plot(head)."
             return f"{super()._repr_html_()}<div><small>{advice}</small></div>"
         return f"<div><b>{html.escape(self.title)}</b>{self.html()}</div>"
@@ -74,16 +83,19 @@ class AttentionView(TokenPairs):
     def _place_of(self, head: Any) -> int:
         if is_integer(head) and -len(self.labels) <= head < len(self.labels):
             return int(head)
-        label = head if is_integer(head) or (isinstance(head, str) and "->" in head) else str(parse_head(head))
+        is_virtual = isinstance(head, str) and "->" in head
+        label = head if is_virtual or is_integer(head) else str(parse_head(head))
         if label not in self.labels:
             raise CircuitsError(f"{head!r} is not among these {len(self.labels)} heads; see .labels.")
         return self.labels.index(label)
 
-    def plot(self, index: int | HeadLike = 0) -> Any:
+    def plot(self, index: int | HeadLike = 0) -> Figure:
         """A heat map of the first sequence, for one head: its name, or its index in `labels`."""
         index = self._place_of(index)
         pattern = self._patterns(0)[index]
         tokens, title = self._labels(range(len(pattern))), f"{self.title}: {self.labels[index]}"
-        return charts.heatmap(
-            pattern.numpy(), tokens, tokens, title=title, x="source", y="destination", unit=self._unit
-        )
+        options: dict[str, Any] = {"x": "source", "y": "destination", "unit": self._unit, "limits": self._limits}
+        figure = charts.heatmap(pattern.numpy(), tokens, tokens, title=title, **options)
+        if start := _second_copy(self._tokens[0][: len(pattern)]):
+            figure.add_hline(start - 0.5, line={"dash": "dash", "width": 1}, annotation_text="second copy ↓")
+        return figure

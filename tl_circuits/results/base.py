@@ -1,8 +1,10 @@
 """The face that every result shares."""
 
 import html
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import pandas as pd
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from tl_circuits.core.errors import check_choice, check_count
 from tl_circuits.core.text import printable
+from tl_circuits.pictures.style import Figure, short_number, standalone_html
 from tl_circuits.results.differences import refuse, shared_fields
 from tl_circuits.results.display import formatted, readable, safe_to_print, table_html
 
@@ -21,10 +24,6 @@ _ROWS_SHOWN = 10
 
 def ranked_by(frame: pd.DataFrame, column: str, by: Ranking) -> pd.DataFrame:
     return frame.sort_values(column, key=abs if by == "size" else None, ascending=by == "lowest", kind="stable")
-
-
-def _number(value: float) -> str:
-    return f"{value:.3f}" if value == 0 or abs(value) >= 0.001 else f"{value:.1e}"
 
 
 class Summary(NamedTuple):
@@ -55,7 +54,7 @@ class Result:
     def df(self) -> pd.DataFrame:
         raise NotImplementedError
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """A plotly figure, returned rather than shown."""
         raise NotImplementedError
 
@@ -69,6 +68,20 @@ class Result:
         if by is None and self._is_difference:
             by = "size"
         return safe_to_print(self._best(k, by)[0].reset_index(drop=True))
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a file of the kind that its suffix names, with the conventions and notes, and give its path.
+
+        `.csv` and `.json` hold all of `df`. `.html` is the plot and the best rows, and needs no network. `.png`, `.svg`
+        and `.pdf` are the plot, and need `pip install "tl-circuits[images]"`. An old file is replaced only once the new
+        one is whole. In a CSV, text that would be misread, such as `=A1` or `NA`, has an apostrophe before it.
+        """
+        from tl_circuits.results.saving import save_result  # It imports this module.
+
+        return save_result(self, path)
+
+    def _picture_html(self) -> str:
+        return standalone_html(self.plot())
 
     def __sub__(self: _Self, other: "Result") -> _Self:
         if not isinstance(other, Result):
@@ -111,21 +124,25 @@ class Result:
         """What its JSON holds beside its fields and rows."""
         return {}
 
-    def _figures(self) -> str:
-        """Its single numbers, such as a total or a baseline."""
+    def _single_numbers(self) -> dict[str, float]:
+        """Such as a total or a baseline."""
         values = {member.name: getattr(self, member.name) for member in fields(self)}
-        return ", ".join(f"{name} = {_number(value)}" for name, value in values.items() if isinstance(value, float))
+        return {name: value for name, value in values.items() if isinstance(value, float)}
+
+    def _numbers_line(self) -> str:
+        return ", ".join(f"{name} = {short_number(number)}" for name, number in self._single_numbers().items())
 
     def _conventions_line(self) -> str:
         return "; ".join(f"{name}: {value}" for name, value in self.conventions.items())
 
     def _remarks(self) -> list[str]:
-        return [line for line in (self._figures(), *self.notes, self._conventions_line()) if line]
+        return [line for line in (self._numbers_line(), *self.notes, self._conventions_line()) if line]
 
     def _preview(self) -> tuple[pd.DataFrame, list[str]]:
         shown, count = self._first_shown(_ROWS_SHOWN)
-        more = [f"... {count - _ROWS_SHOWN:,} more; see .df"] if count > _ROWS_SHOWN else []
-        return shown, more + self._remarks()
+        if count <= _ROWS_SHOWN:
+            return shown, self._remarks()
+        return shown, [f"... {count - _ROWS_SHOWN:,} more; see .df", *self._remarks()]
 
     def _first_shown(self, k: int) -> tuple[pd.DataFrame, int]:
         best, count = self._best(k, "size" if self._shows_sizes else None)

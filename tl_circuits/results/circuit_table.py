@@ -1,7 +1,6 @@
 """A block of one head's QK or OV circuit."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import token_label
+from tl_circuits.pictures.style import Figure, token_label
 from tl_circuits.results.display import safe_to_print
 from tl_circuits.results.scores import Scores, tidy
 
@@ -32,7 +31,7 @@ class CircuitTable(Scores):
     def df(self) -> pd.DataFrame:
         return safe_to_print(tidy(self._axes, {self._value: self._visible}))
 
-    def plot(self, *, centred: bool | None = None) -> Any:
+    def plot(self, *, centred: bool | None = None) -> Figure:
         """A heat map. `centred` takes each row's mean away: the default for QK, as a softmax ignores it."""
         if centred is None:
             centred = self._value == "qk" and self.tensor.shape[1] > 1

@@ -24,8 +24,12 @@ def formatted(frame: pd.DataFrame) -> pd.DataFrame:
     """Three decimals, unless that would show a whole column as zeros."""
 
     def column(values: pd.Series) -> list[str]:
-        whole = values.name.endswith("rank")
-        form = "{:.0f}" if whole else "{:.1e}" if 0 < values.abs().max() < 0.01 else "{:.3f}"
+        if values.name.endswith("rank"):
+            form = "{:.0f}"
+        elif 0 < values.abs().max() < 0.01:
+            form = "{:.1e}"
+        else:
+            form = "{:.3f}"
         return ["" if pd.isna(value) else form.format(value).replace("0.0e+00", "0") for value in values]
 
     return frame.assign(**{name: column(frame[name]) for name in frame.select_dtypes("floating")})

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ import pandas as pd
 from tl_circuits.core.graph import Node, Wiring
 from tl_circuits.core.heads import Head
 from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import token_label
+from tl_circuits.pictures.style import Figure, token_label
 from tl_circuits.results.scores import Axis, Scores
 
 _MOST_ROWS = 32
@@ -42,11 +41,11 @@ class NodeEffects(Scores):
     def _ranked(self) -> pd.DataFrame:
         return by_size(self.df)
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """A map by layer and head, or by layer and position. There each cell is its layer's strongest node."""
         return self._by_head() if self.tensor.ndim == 1 else self._by_position()
 
-    def _by_head(self) -> Any:
+    def _by_head(self) -> Figure:
         frame = self.df
         frame = frame[frame["layer"] >= 0] if len(frame) > 1 else frame  # The embedding's would drown the rest.
         column_of = {str(node): node.head if isinstance(node, Head) else np.inf for node in self._nodes}
@@ -57,7 +56,7 @@ class NodeEffects(Scores):
         options = {"title": self.title, "x": "head", "y": "layer", "unit": self._unit}
         return charts.heatmap(grid.to_numpy(), rows, columns, names=names.to_numpy(), signed=True, **options)
 
-    def _by_position(self) -> Any:
+    def _by_position(self) -> Figure:
         frame, title, row = self.df, self.title, "node"
         if len(self._nodes) > _MOST_ROWS:
             frame, title, row = by_size(frame), f"{title}: each layer's strongest", "layer"

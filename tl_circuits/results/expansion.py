@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -11,9 +11,22 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.pictures import charts
+from tl_circuits.pictures.style import Figure
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
 from tl_circuits.results.differences import check_shapes, difference, refuse, token_notes
 from tl_circuits.results.scores import at_chosen_positions, check_same_positions, counting_axis, tidy, with_tokens
+
+Grouping = Literal["order", "layer", "head", "query", "key"]
+
+_MOST_BARS = 16
+
+
+def _group_order(keys: Sequence[int | str]) -> list[int]:
+    """Places in `keys`. Numbered groups rise, and named ones stay before or after them."""
+    numbered = [place for place, key in enumerate(keys) if not isinstance(key, str)]
+    first_number = numbered[0] if numbered else 0
+    after = [place for place in range(first_number, len(keys)) if isinstance(keys[place], str)]
+    return [*range(first_number), *sorted(numbered, key=keys.__getitem__), *after]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -52,7 +65,7 @@ class Expansion(Result):
         at = {place: place for place in places} if self._of_attention else {"current": "position"}
         return with_tokens(frame, self._tokens, self._ids, **at)
 
-    def by(self, grouping: str) -> "Expansion":
+    def by(self, grouping: Grouping) -> "Expansion":
         """Add up terms by `"order"`; scores also by `"query"` or `"key"`; logits by their last `"layer"` or `"head"`.
 
         By `"head"`, each head and MLP has its whole direct effect, whichever paths it came by.
@@ -64,11 +77,7 @@ class Expansion(Result):
             terms = pd.DataFrame({"term": labels, "head": labels})
             return replace(self, title=f"{self.title}, by head", tensor=tensor, _terms=terms)
         codes, keys = pd.factorize(self._terms[grouping].astype(object))
-        # Numbered groups rise; the others keep their place before or after them.
-        first_number = next((i for i, key in enumerate(keys) if not isinstance(key, str)), 0)
-        order = sorted(
-            range(len(keys)), key=lambda i: ((i > first_number) * 2, i) if isinstance(keys[i], str) else (1, keys[i])
-        )
+        order = _group_order(list(keys))
         groups = torch.tensor(codes, device=CPU).to(self.tensor.device)
         sums = self.tensor.new_zeros(len(keys), *self.tensor.shape[1:]).index_add_(0, groups, self.tensor)
         names = [keys[i] if isinstance(keys[i], str) else f"{grouping} {keys[i]}" for i in order]
@@ -90,7 +99,9 @@ class Expansion(Result):
 
     @property
     def _plotted(self) -> tuple[str, str]:
-        return ("size", "spread of the score") if self._of_attention else ("mean", "mean logit")
+        if self._of_attention:
+            return "size", "spread of the score"
+        return "mean", "mean logit"
 
     def _summary(self) -> Summary:
         value, unit = self._plotted
@@ -121,8 +132,10 @@ class Expansion(Result):
             remarks.insert(0, f"Terms are ranked over {where}; {option}= explains one.")
         return remarks
 
-    def plot(self) -> Any:
-        rows = self._ranked().head(16)
+    def plot(self) -> Figure:
+        """The largest terms, by what is drawn: their mean for logits, and their size for attention scores."""
         value, unit = self._plotted
+        rows = ranked_by(self._ranked(), value, "size").head(_MOST_BARS)
+        title = self.title if len(rows) == len(self.tensor) else f"{self.title}: the {len(rows)} largest terms"
         labels = [label.replace("->", "→") for label in rows["term"]]
-        return charts.bars(labels, rows[value], title=self.title, of="term", unit=unit)
+        return charts.bars(labels, rows[value], title=title, of="term", unit=unit)

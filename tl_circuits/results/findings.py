@@ -6,8 +6,11 @@ from typing import Any
 import pandas as pd
 
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.heads import Head, HeadGrid
+from tl_circuits.core.graph import EMBED, LOGITS, Edge
+from tl_circuits.core.heads import Head, HeadGrid, parse_head
 from tl_circuits.pictures import charts, paper
+from tl_circuits.pictures.circuit import circuit_diagram
+from tl_circuits.pictures.style import Figure
 from tl_circuits.results.base import Summary
 from tl_circuits.results.differences import check_shapes, frame_difference
 from tl_circuits.results.scores import Scores
@@ -40,28 +43,29 @@ class InContextScore(Table):
         by_row = [replace(result, tensor=result.tensor[result.tensor.isfinite()]) for result in (self, other)]
         return {"_frame": Table._difference(*by_row)["_frame"]}
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         panels = {"loss (nats)": {"loss": self._frame["loss"]}}
         return charts.lines(self._frame["position"], panels, title=self.title, x_title="position")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PositivityPlane(Table):
-    """[head, (QK, OV)] positivity. Induction heads sit where both are near 1."""
+    """[head, (QK, OV)] positivity. Induction heads sit where both are near 1, as other heads may."""
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         if self._is_difference:
             return super().plot()
-        heads, qk, ov = (list(self._frame[name]) for name in ("head", "qk_positivity", "ov_positivity"))
-        return paper.positivity_plane(heads, qk, ov, title=self.title)
+        rows = self._frame[["head", "qk_positivity", "ov_positivity", "induction", "is_induction_head"]]
+        points = [paper.HeadPoint(*row) for row in rows.itertuples(index=False)]
+        return paper.positivity_plane(points, title=self.title)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class InductionCircuit(Table):
     """The circuit's heads, with a row of evidence for each and for each control head.
 
-    `ablations` has the second-copy loss when whole groups of heads or edges are removed. If no head was
-    found the result is false, and `reason` says why.
+    `ablations` has the second-copy loss when whole groups of heads or edges are removed. `df` has each head's `loss`,
+    and printing shows it as a `rise`. If no head was found the result is false, and `reason` says why.
     """
 
     heads: list[Head]
@@ -81,8 +85,39 @@ class InductionCircuit(Table):
     def _difference(self, other: Any) -> dict[str, Any]:
         raise CircuitsError("A circuit is a finding, and has no difference. Subtract two .ablations, or head_scores.")
 
-    def plot(self) -> Any:
+    def _shown(self) -> pd.DataFrame:
+        """Each loss as its rise over the intact model's, which is what `ablation_sweep` gives."""
+        if not self:
+            return self._frame
+        losses = [name for name in self._frame if name.startswith("loss")]
+        intact = self.ablations.df["loss"][0]
+        rises = self._frame.assign(**{name: self._frame[name] - intact for name in losses})
+        return rises.rename(columns={name: name.replace("loss", "rise") for name in losses})
+
+    def plot(self) -> Figure:
+        """The loss on the second copy with each group of heads or edges removed."""
         return self.ablations.plot()
+
+    def diagram(self) -> Figure:
+        """The circuit, from the embedding up to the logits. A suppressor's last edge is dotted.
+
+        An edge is as thick as its step's score: the previous-token score into a feeder, the induction score into the
+        keys that it feeds, and OV positivity out to the logits.
+        """
+        if not self:
+            raise CircuitsError(f"There is no induction circuit to draw. {self.reason}")
+        steps: dict[Edge, tuple[str, float]] = {}
+        for row in self._frame.itertuples():
+            head = parse_head(row.head)
+            if row.role == "previous token":
+                steps[Edge(EMBED, head, "V")] = "previous-token score", row.previous_token
+            elif row.role != "control":
+                for feeder in filter(None, row.fed_by.split(", ")):
+                    steps[Edge(parse_head(feeder), head, "K")] = "induction score", row.induction
+                steps[Edge(head, LOGITS, None)] = "OV positivity", row.ov_positivity
+        scores = {edge: score for edge, (_, score) in steps.items()}
+        units = {edge: unit for edge, (unit, _) in steps.items()}
+        return circuit_diagram(scores, title="The induction circuit", unit=units)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -100,7 +135,7 @@ class ResidualSubspaces(Table):
     def _difference(self, other: Any) -> dict[str, Any]:
         return super()._difference(other) | {"spectra": frame_difference(self.spectra, other.spectra, ["dimension"])}
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         if self._is_difference:
             return super().plot()
         series = {name: self.spectra[name] / self.spectra[name].max() for name in ("embedding", "unembedding")}

@@ -12,6 +12,7 @@ from tl_circuits.core.graph import Edge, Mlp, Path, Wiring
 from tl_circuits.core.heads import Head
 from tl_circuits.pictures import charts
 from tl_circuits.pictures.circuit import circuit_diagram
+from tl_circuits.pictures.style import Figure
 from tl_circuits.results.effects import NodeEffects, by_size
 from tl_circuits.results.scores import Scores
 from tl_circuits.results.tables import Table
@@ -25,7 +26,7 @@ def with_plain_kinds(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(kind=kinds.where(kinds.notna(), None))
 
 
-def _diagram(wiring: Wiring, frame: pd.DataFrame, k: int, title: str, unit: str) -> Any:
+def _diagram(wiring: Wiring, frame: pd.DataFrame, k: int, title: str, unit: str) -> Figure:
     check_count("k", k)
     rows = by_size(frame).head(k)
     effects = {wiring.edge((row.source, row.target, row.kind)): row.effect for row in rows.itertuples()}
@@ -51,7 +52,7 @@ class PathEffects(Table):
     def _ranked(self) -> pd.DataFrame:
         return by_size(self._frame)
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """The edges that these paths use, each with the sum of the paths through it."""
         effects: dict[Edge, float] = defaultdict(float)
         for name, effect in zip(self._frame["path"], self._frame["effect"], strict=True):
@@ -91,7 +92,7 @@ class Graph(Scores):
     def _ranked(self) -> pd.DataFrame:
         return by_size(self.df)
 
-    def plot(self, k: int = _EDGES_DRAWN) -> Any:
+    def plot(self, k: int = _EDGES_DRAWN) -> Figure:
         """A circuit diagram of the `k` largest edges."""
         effects = self.tensor if self.tensor.ndim == 1 else self.tensor.sum(1)
         frame = pd.DataFrame(dict(self._axes[0]) | {"effect": effects.cpu().numpy()})
@@ -102,7 +103,7 @@ class Graph(Scores):
 class Curve(Table):
     """`faithfulness` by the number of `edges` kept, on the held-out pairs."""
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         series = {"held-out pairs": self._frame["faithfulness"]}
         figure = charts.lines(self._frame["edges"], {"faithfulness": series}, title=self.title, x_title="edges kept")
         return figure.update_traces(mode="lines+markers", error_y={"array": self._frame["standard_error"]})
@@ -135,6 +136,6 @@ class Circuit(Table):
     def _ranked(self) -> pd.DataFrame:
         return by_size(self._frame)
 
-    def plot(self, k: int = _EDGES_DRAWN) -> Any:
+    def plot(self, k: int = _EDGES_DRAWN) -> Figure:
         """A circuit diagram of its `k` largest edges."""
         return _diagram(self._wiring, self._frame, k, self.title, self._unit)

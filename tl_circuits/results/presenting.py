@@ -21,6 +21,11 @@ def shown_rows(result: Result) -> pd.DataFrame:
     return result._shown()
 
 
+def single_numbers(result: Result) -> dict[str, float]:
+    """Its members that are one number, such as a total or a baseline."""
+    return result._single_numbers()
+
+
 def summary_rows(result: Result) -> pd.DataFrame:
     """Its `df`, or for an expansion, which has a value for every position, a row for each term."""
     return result.top(len(result.tensor)) if isinstance(result, Expansion) else result.df

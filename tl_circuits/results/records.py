@@ -48,6 +48,6 @@ def result_csv(result: Result, rows: pd.DataFrame | None = None) -> bytes:
     frame = pd.DataFrame(result.df if rows is None else rows).reset_index(drop=True)
     for name, value in result.conventions.items():
         frame[f"convention: {name}"] = value if isinstance(value, int | float) else str(value)
-    notes = "\n".join(line for line in (result.title, result._figures(), *result.notes) if line)
+    notes = "\n".join(line for line in (result.title, result._numbers_line(), *result.notes) if line)
     frame["notes"] = pd.Series([notes], dtype=object).reindex(frame.index)
     return csv_bytes(frame)

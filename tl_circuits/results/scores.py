@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU, check_fits, tiles
 from tl_circuits.core.heads import HeadGrid, HeadLike
 from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import token_label
+from tl_circuits.pictures.style import Figure, token_label
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
 from tl_circuits.results.differences import check_shapes, extras_difference, refuse, token_notes
 from tl_circuits.results.display import readable, safe_to_print
@@ -21,6 +22,8 @@ from tl_circuits.results.display import readable, safe_to_print
 Axis = Mapping[str, Sequence[Any]]
 
 _MOST_BARS = 24
+# Drawn on their whole range, so that the best of some poor scores does not look perfect.
+_RANGES = {"attention": (0.0, 1.0), "share of attention": (0.0, 1.0), "positivity": (-1.0, 1.0)}
 
 
 def head_axis(grid: HeadGrid, name: str = "head") -> Axis:
@@ -97,32 +100,47 @@ class Scores(Result):
         names = [" → ".join(str(label) for label in row if pd.notna(label)) for row in rows]
         return Summary(numbered_if_repeated(frame[self._value], names), " → ".join(columns), self._unit)
 
-    def plot(self) -> Any:
+    @property
+    def _limits(self) -> charts.Limits | None:
+        return None if self._is_difference else _RANGES.get(self._unit)
+
+    def _title_of_first(self, n_sequences: int) -> str:
+        return f"{self.title} (first sequence)" if n_sequences > 1 else self.title
+
+    def plot(self) -> Figure:
+        options: dict[str, Any] = {"title": self.title, "unit": self._unit, "limits": self._limits}
         if "standard_error" in self._extras:
-            rows = self.df.sort_values(self._value, key=abs, ascending=False).head(_MOST_BARS)
-            errors = rows["standard_error"]
+            frame = self.df
+            rows = ranked_by(frame, self._value, "size").head(_MOST_BARS)
+            if len(rows) < len(frame):
+                options["title"] = f"{self.title}: the {len(rows)} largest of {len(frame):,}"
             return charts.bars(
-                list(rows["head"]), rows[self._value], errors=errors, title=self.title, of="head", unit=self._unit
+                list(rows["head"]), rows[self._value], errors=rows["standard_error"], of="head", **options
             )
-        axes = self._axes
-        if len(axes) == 1 and self.tensor.ndim < 2:
+        if len(self._axes) == 1 and self.tensor.ndim < 2:
             summary = self._summary()
-            names = list(summary.values.index)
-            return charts.bars(names, summary.values, title=self.title, of=summary.of, unit=self._unit)
+            return charts.bars(list(summary.values.index), summary.values, of=summary.of, **options)
+        return self._heatmap()
+
+    def _heatmap(self) -> Figure:
+        """Of the last two axes, without the rows and columns that are wholly impossible."""
+        axes = self._axes
         if len(axes) == 1:
             axes = counting_axis("layer", len(self.tensor)), counting_axis("head", self.tensor.shape[1])
         (y, rows), (x, columns) = (list(axis.items())[-1] for axis in axes[-2:])
         values = self.tensor.reshape(-1, len(rows), len(columns))[0].cpu().numpy()
         used = ~np.isnan(values)
+        used_rows, used_columns = used.any(1), used.any(0)
         return charts.heatmap(
-            values[used.any(1)][:, used.any(0)],
-            [label for label, keep in zip(self._labels(rows), used.any(1), strict=True) if keep],
-            [label for label, keep in zip(self._labels(columns), used.any(0), strict=True) if keep],
-            title=self.title + " (first sequence)" * (len(axes) > 2 and len(self.tensor) > 1),
+            values[used_rows][:, used_columns],
+            list(compress(self._labels(rows), used_rows)),
+            list(compress(self._labels(columns), used_columns)),
+            title=self._title_of_first(len(self.tensor)) if len(axes) > 2 else self.title,
             x=x,
             y=y,
             unit=self._unit,
             signed=self._is_difference,
+            limits=self._limits,
         )
 
     def _labels(self, column: Sequence[Any]) -> list[str]:
@@ -141,7 +159,8 @@ class Composition(Scores):
     @property
     def df(self) -> pd.DataFrame:
         frame = super().df
-        return frame.assign(rank=frame.groupby("target")["score"].rank("first", ascending=False).astype(int))
+        ranks = frame.groupby("target")["score"].rank("first", ascending=False)
+        return frame.assign(rank=ranks.astype(int))
 
     def sources(self, head: HeadLike, k: int = 5) -> pd.DataFrame:
         """What `head` reads most."""
@@ -190,21 +209,23 @@ class TokenPairs(Scores):
 
     def _best(self, k: int, by: Ranking | None = None) -> tuple[pd.DataFrame, int]:
         """These grids are large, so only the rows that are wanted are made."""
-        flat, cells, count = self.tensor.flatten(), [], 0
+        flat, cells = self.tensor.flatten(), []
+        count = flat.new_zeros((), dtype=torch.long)
         key = {"size": torch.abs, "lowest": torch.neg}.get(by or "highest", torch.positive)
         for part in tiles(len(flat), 1, flat.device):
-            count += int(flat[part].isfinite().sum())
+            count += flat[part].isfinite().sum()
             cells.append(part.start + _highest(key(flat[part]), k))
         candidates = torch.cat(cells)
         best = candidates[_highest(key(flat[candidates]), k)].cpu().numpy()
-        return self._with_tokens(tidy(self._axes, {self._value: self.tensor, **self._extras}, best)), count
+        frame = tidy(self._axes, {self._value: self.tensor, **self._extras}, best)
+        return self._with_tokens(frame), int(count)
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         if self._positions is None:
             return super().plot()
         rows = self.df.query("batch == 0")
         rows = rows.loc[sorted(rows[self._value].abs().nlargest(_MOST_BARS).index)]
-        title = self.title + " (first sequence)" * (len(self.tensor) > 1)
+        title = self._title_of_first(len(self.tensor))
         return charts.bars(self._labels(rows["source"]), rows[self._value], title=title, of="source", unit=self._unit)
 
     def _labels(self, column: Sequence[Any]) -> list[str]:

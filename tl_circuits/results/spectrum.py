@@ -10,6 +10,7 @@ from tl_circuits.core import lowrank
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.heads import HeadGrid, HeadsLike
 from tl_circuits.pictures import paper
+from tl_circuits.pictures.style import Figure
 from tl_circuits.results.base import Ranking, Result, Summary
 from tl_circuits.results.differences import check_shapes, difference
 from tl_circuits.results.scores import Scores, counting_axis, head_axis, tidy
@@ -66,7 +67,7 @@ class Spectrum(Result):
         note = "Eigenvalues are paired only by their rank in size. Positivity is the first's less the second's."
         return {"_positivity": positivity, "notes": (note,)}
 
-    def plot(self, heads: HeadsLike | None = None) -> Any:
+    def plot(self, heads: HeadsLike | None = None) -> Figure:
         """A panel for each head. Unless `heads` names them, a large model shows its 24 most extreme."""
         if self._is_difference:
             return self.positivity.plot()

@@ -12,7 +12,7 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.text import visible
 from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import token_label
+from tl_circuits.pictures.style import Figure, token_label
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
 from tl_circuits.results.differences import difference, frame_difference, refuse
 from tl_circuits.results.display import readable, safe_to_print, token_columns
@@ -53,8 +53,8 @@ class Table(Result):
         return self._ranked_by("size") if self._shows_sizes else self._ranked()
 
     def _names(self, rows: pd.DataFrame, spell: Callable[[str], str]) -> list[str]:
-        spelt = rows.assign(**{column: rows[column].map(spell) for column in token_columns(rows)})
-        return [self._label.format(**row) for row in spelt.to_dict("records")]
+        spelled_out = rows.assign(**{column: rows[column].map(spell) for column in token_columns(rows)})
+        return [self._label.format(**row) for row in spelled_out.to_dict("records")]
 
     def _summary(self) -> Summary:
         values = numbered_if_repeated(self._frame[self._value], self._names(self._frame, visible))
@@ -90,7 +90,7 @@ class Table(Result):
         shown = self._shown()
         return shown.head(k), len(shown)
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         rows = self._in_shown_order().head(_MOST_BARS)
         labels, errors = self._names(rows, token_label), rows.get("standard_error")
         return charts.bars(labels, rows[self._value], errors=errors, title=self.title, of=self._of, unit=self._unit)
@@ -182,7 +182,7 @@ class CopyingScores(Table):
         spreads = difference("error", self.random["std"], other.random["std"])
         return super()._difference(other) | {"random": pd.DataFrame({"mean": means, "std": spreads})}
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         if self._is_difference:
             return super().plot()
         mean, spread = self.random.loc["positivity"]

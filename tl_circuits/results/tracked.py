@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import plain_label
+from tl_circuits.pictures.style import Figure, plain_label
 from tl_circuits.results.base import Ranking, Result, ranked_by
 from tl_circuits.results.differences import refuse
 from tl_circuits.results.display import safe_to_print
@@ -60,7 +60,7 @@ class Tracked(Result):
         results = tuple(ours - theirs for ours, theirs in zip(self._results, other._results, strict=True))
         return {"_results": results, "tensor": stacked([result.tensor for result in results])}
 
-    def plot(self, *, log_steps: bool = False) -> Any:
+    def plot(self, *, log_steps: bool = False) -> Figure:
         """A line for each head. Those that move furthest are named, and pointing at any other names it.
 
         `log_steps` suits published checkpoints, whose steps often double. It leaves out step 0.

@@ -4,36 +4,32 @@ A previous-token head writes `a` at the position of `b`. A later head's keys rea
 QK term matches like tokens, and its OV circuit copies.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from typing import Any, Literal
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from tl_circuits.activations.head_scores import head_scores
-from tl_circuits.activations.measures import Loss
-from tl_circuits.activations.probes import copies, repeated_tokens, run_or_probe
 from tl_circuits.core.devices import CPU, generator
-from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.graph import Reader
+from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.core.heads import Head, HeadLike
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.runs import Run
+from tl_circuits.host.library import Model
 from tl_circuits.host.support import EVERY_PART, read
+from tl_circuits.host.token_matrix import token_matrix_held
 from tl_circuits.host.view import View
-from tl_circuits.interventions.ablation import edges_between
-from tl_circuits.interventions.changes import Change
-from tl_circuits.interventions.replacements import Replacement, sites_of
-from tl_circuits.interventions.sweeper import Case, Sweeper
 from tl_circuits.results.findings import InductionCircuit, PositivityPlane
 from tl_circuits.results.tables import Table, columns_of
-from tl_circuits.weights.composition import composition
-from tl_circuits.weights.eigenvalues import ov_eigenvalues, qk_eigenvalues
+from tl_circuits.studies.induction_evidence import SHORTEST_CONTEXT, Evidence, Measured, Removal
 from tl_circuits.weights.omissions import OF_OV, OF_QK, left_out
 
+MANY_HEADS = 32  # With more than this, ablating each head on its own takes minutes.
+
+_THRESHOLD = 0.3
+_MOST_ABLATED = 5
 _SUPPRESSES = -0.5  # OV positivity under which a head that attends like an induction head undoes its work.
 _RIVAL = 0.75  # A second feeder must come this near to the first, in K-composition times previous-token score.
 _COLUMNS = [
@@ -41,37 +37,40 @@ _COLUMNS = [
     *("qk_positivity", "ov_positivity", "loss", "loss_without_Q", "loss_without_K", "loss_without_V"),
 ]
 
-
-@dataclass(frozen=True)
-class _Case:
-    """Mean ablation of some heads, or of one kind of edge from them into others."""
-
-    heads: tuple[Head, ...] = ()
-    targets: tuple[Head, ...] = ()
-    kind: str = ""
+Feeders = dict[Head, tuple[Head, ...]]  # The previous-token heads that each head's keys read, strongest first.
+Roles = dict[str, list[Head]]
 
 
-def _second_copy_losses(run: Run, cases: list[_Case]) -> dict[_Case, tuple[float, float]]:
-    view, cases = run.view, list(dict.fromkeys(cases))
+def _attending_like_induction(evidence: Evidence, threshold: float) -> list[Head]:
+    """Best first. Layer 0 has no earlier head to read."""
+    scores = evidence.lower_induction.cpu()
+    found = [head for head in evidence.view.heads.all() if head.layer > 0 and scores[head] >= threshold]
+    return sorted(found, key=lambda head: -scores[head])
 
-    def changes(case: _Case) -> list[Change]:
-        if not case.kind:
-            return [Change(case.heads)] if case.heads else []
-        readers = [Reader(head, case.kind) for head in case.targets]
-        return edges_between(view.wiring, list(case.heads), readers, freeze_scale=True)
 
-    measure = Loss(view, run.batch, copies(run.batch.tokens)[1])
-    sweeper = Sweeper(measure, Replacement.mean(run, sites_of(view.heads.all())))
-    swept = sweeper.sweep([Case(changes(case)) for case in cases], "Testing the circuit")
-    return dict(zip(cases, zip(swept.values.tolist(), swept.value_errors.tolist(), strict=True), strict=True))
+def _suppressors(evidence: Evidence, heads: list[Head]) -> list[Head]:
+    copying = evidence.copying.positivity.tensor.cpu()
+    return [head for head in heads if copying[head] < _SUPPRESSES]
+
+
+def _feeders(evidence: Evidence, heads: list[Head], threshold: float) -> Feeders:
+    previous, keys = evidence.previous_token.tensor.cpu(), evidence.k_composition.tensor.cpu()
+    looking_back = [head for head in evidence.view.heads.all() if previous[head] >= threshold]
+    feeders = {}
+    for head in heads:
+        earlier = [other for other in looking_back if other.layer < head.layer]
+        strengths = {other: float(keys[other][head] * previous[other]) for other in earlier}
+        floor = max(0.0, _RIVAL * max(strengths.values(), default=0))
+        strong = [other for other in earlier if strengths[other] > floor]
+        feeders[head] = tuple(sorted(strong, key=strengths.__getitem__, reverse=True))
+    return feeders
 
 
 def _controls(view: View, circuit: list[Head], like: list[Head], seed: int) -> list[Head]:
-    """As many heads as `like`, from the same layers while those last."""
+    """As many random heads outside the circuit as `like` has, from the same layers while those last."""
     heads = view.heads.all()
-    free = [
-        heads[i] for i in torch.randperm(len(heads), generator=generator(seed), device=CPU) if heads[i] not in circuit
-    ]
+    shuffled = [heads[place] for place in torch.randperm(len(heads), generator=generator(seed), device=CPU)]
+    free = [head for head in shuffled if head not in circuit]
     chosen = []
     for head in like:
         if match := next((other for other in free if other.layer == head.layer), None):
@@ -80,7 +79,52 @@ def _controls(view: View, circuit: list[Head], like: list[Head], seed: int) -> l
     return sorted(chosen or free[: len(like)])
 
 
-def _ablation_table(view: View, rows: list[tuple[str, float, float]]) -> Table:
+def _group_removals(roles: Roles, feeders: Feeders) -> dict[str, Removal]:
+    removals = {"nothing": Removal()}
+    for role in ("induction", "previous token", "control"):
+        if roles[role]:
+            removals[f"{role} heads"] = Removal(tuple(roles[role]))
+    if sources := tuple(roles["previous token"]):
+        readers = tuple(head for head in roles["induction"] if feeders[head])
+        removals |= {f"{kind} edges": Removal(sources, readers, kind) for kind in "QKV"}
+    return removals
+
+
+def _single_removals(roles: Roles, feeders: Feeders, most: int | None) -> dict[Head, dict[str, Removal]]:
+    """By head, and by the column that each fills. With a limit, every other role has only its first head ablated."""
+    removals: dict[Head, dict[str, Removal]] = {}
+    for role, members in roles.items():
+        count = most if most is None or role == "induction" else 1
+        for head in members[:count]:
+            removals.setdefault(head, {"loss": Removal((head,))})
+            if role == "induction" and feeders[head]:
+                removals[head] |= {f"loss_without_{kind}": Removal(feeders[head], (head,), kind) for kind in "QKV"}
+    return removals
+
+
+def _rows(evidence: Evidence, roles: Roles, feeders: Feeders) -> list[dict[str, Any]]:
+    """The evidence for each head in each role, but for its ablations."""
+    induction, previous = evidence.lower_induction.cpu(), evidence.previous_token.tensor.cpu()
+    copying, keys = evidence.copying.positivity.tensor.cpu(), evidence.k_composition.tensor.cpu()
+    first_feeders = {feeding[0] for feeding in feeders.values() if feeding}
+    matching = {feeder: evidence.matching(feeder).positivity.tensor.cpu() for feeder in first_feeders}
+    rows = []
+    for role, members in roles.items():
+        for head in members:
+            feeding = feeders.get(head, ())
+            numbers = {"induction": induction[head], "previous_token": previous[head], "ov_positivity": copying[head]}
+            if feeding:
+                reads = keys[:, :, head.layer, head.head]
+                numbers["k_composition"] = reads[feeding[0]]
+                numbers["k_rank"] = (reads > reads[feeding[0]]).sum() + 1
+                numbers["qk_positivity"] = matching[feeding[0]][head]
+            names = {"head": str(head), "role": role, "fed_by": ", ".join(map(str, feeding))}
+            rows.append(names | {name: number.item() for name, number in numbers.items()})
+    return rows
+
+
+def _ablation_table(view: View, measured: dict[str, Measured]) -> Table:
+    rows = [(name, *numbers) for name, numbers in measured.items()]
     frame = pd.DataFrame(rows, columns=["removed", "loss", "standard_error"])
     return Table(
         title="Second-copy loss after mean ablation",
@@ -97,7 +141,7 @@ def _ablation_table(view: View, rows: list[tuple[str, float, float]]) -> Table:
 
 def _result(view: View, rows: list[dict[str, Any]], scores: Tensor, **fields: Any) -> InductionCircuit:
     empty: dict[str, Any] = {name: [] for name in ("heads", "previous_token_heads", "suppressors", "control_heads")}
-    empty["ablations"] = _ablation_table(view, [])
+    empty["ablations"] = _ablation_table(view, {})
     fields["notes"] = view.vocabulary.start_notes + fields["notes"]
     return InductionCircuit(
         title="Induction circuit",
@@ -112,141 +156,189 @@ def _result(view: View, rows: list[dict[str, Any]], scores: Tensor, **fields: An
     )
 
 
-@analysis
-def induction_circuit(
-    model: Any, *, threshold: float = 0.3, start_token: Token | None = None, seed: int = 0, cache: Any = None
-) -> InductionCircuit:
-    """Find the induction heads and the previous-token heads that feed them, with the evidence.
-
-    A head counts if it scores `threshold` or more on repeats of two different lengths, so a head with a
-    fixed offset does not pass; `tensor` is the lower score. Heads that attend so but lower the token are
-    `suppressors`. `loss` is on the second copy with the head mean-ablated, and `loss_without_K` with only
-    the K edges from its feeders cut. `cache` may hold the run of `repeated_tokens(model, seed=seed)`,
-    and `start_token` is as there.
-    """
-    if not 0 < threshold <= 1:
-        raise CircuitsError(f"threshold must be above 0 and at most 1; got {threshold!r}.")
-    view = read(model, *EVERY_PART).starting_with(start_token)
-    conventions = {"threshold": threshold, "seed": seed}
-
-    def nothing(reason: str, scores: Tensor) -> InductionCircuit:
-        return _result(view, [], scores, reason=reason, notes=(reason,), conventions=conventions)
-
-    if view.heads.n_layers == 0:
-        return nothing("This model has no attention layers.", view.unembedding.b.new_zeros(0, view.heads.n_heads))
-    run = run_or_probe(view, None, cache, seed=seed)
-    length = run.batch.length // 2
-    if length < 3:
-        raise CircuitsError(f"induction_circuit needs a context of 7 tokens or more, and this model has {view.n_ctx}.")
-    shorter = repeated_tokens(
-        model, length=min(length - 1, round(0.6 * length)), start_token=start_token, seed=seed + 1
-    )
-    scores = head_scores(model, "induction", run.batch.tokens, cache=cache).tensor
-    scores = scores.minimum(head_scores(model, "induction", shorter).tensor)
-    induction = scores.cpu()
-    if view.heads.n_layers == 1:
-        best = f"(the best induction score is {induction.max():.2f})"
-        return nothing(f"With one layer, no head can read a previous-token head {best}.", scores)
-    found = sorted((h for h in view.heads.all() if h.layer and induction[h] >= threshold), key=lambda h: -induction[h])
-    if not found:
-        return nothing(
-            f"No head after layer 0 has an induction score of {threshold}: the best is {induction[1:].max():.2f}.",
-            scores,
-        )
-
-    previous = head_scores(model, "previous_token", run.batch.tokens, cache=cache).tensor.cpu()
-    view.need_square("Telling induction heads from suppressors", "head_scores finds the heads that attend so.")
-    copying, keys = (ov_eigenvalues(model).positivity.tensor.cpu(), composition(model, "K", seed=seed).tensor.cpu())
-    suppressors = [head for head in found if copying[head] < _SUPPRESSES]
-    if not (heads := [head for head in found if head not in suppressors]):
-        reason = f"{suppressors} attend like induction heads, but lower the token that they find."
-        return _result(
-            view, [], scores, suppressors=suppressors, reason=reason, notes=(reason,), conventions=conventions
-        )
-
-    looks_back = [head for head in view.heads.all() if previous[head] >= threshold]
-
-    def feeders_of(head: Head) -> tuple[Head, ...]:
-        strength = {
-            other: float(keys[other][head] * previous[other]) for other in looks_back if other.layer < head.layer
-        }
-        floor = max(0.0, _RIVAL * max(strength.values(), default=0))
-        return tuple(sorted((h for h in strength if strength[h] > floor), key=lambda h: -strength[h]))
-
-    feeders = {head: feeders_of(head) for head in found}
-    fed = [feeder for head in heads for feeder in feeders[head]]
-    sources = sorted(dict.fromkeys(fed), key=lambda head: -fed.count(head))
-    controls = _controls(view, found + sources, heads, seed)
-    matching = {
-        via: qk_eigenvalues(model, key_via=via).positivity.tensor.cpu() for via in {f[0] for f in feeders.values() if f}
-    }
-
+def _tested_circuit(evidence: Evidence, found: list[Head], threshold: float, most: int | None) -> InductionCircuit:
+    view, suppressors = evidence.view, _suppressors(evidence, found)
+    heads = [head for head in found if head not in suppressors]
+    feeders = _feeders(evidence, found, threshold)
+    n_fed = Counter(feeder for head in heads for feeder in feeders[head])
+    sources = [feeder for feeder, _ in n_fed.most_common()]
+    controls = _controls(view, found + sources, heads, evidence.seed)
     roles = {"induction": heads, "previous token": sources, "suppressor": suppressors, "control": controls}
-    groups = {"nothing": _Case()} | {
-        f"{r} heads": _Case(tuple(roles[r])) for r in roles if roles[r] and r != "suppressor"
-    }
-    if sources:
-        readers = tuple(head for head in heads if feeders[head])
-        groups |= {f"{kind} edges": _Case(tuple(sources), readers, kind) for kind in "QKV"}
-    own = {head: {"loss": _Case((head,))} for members in roles.values() for head in members}
-    for head in heads:
-        own[head] |= {f"loss_without_{kind}": _Case(feeders[head], (head,), kind) for kind in "QKV" if feeders[head]}
-    losses = _second_copy_losses(run, [*groups.values(), *(case for cases in own.values() for case in cases.values())])
 
-    def evidence(head: Head, role: str) -> dict[str, Any]:
-        row = {"induction": induction[head], "previous_token": previous[head], "ov_positivity": copying[head]}
-        if feeding := feeders.get(head):
-            reads = keys[:, :, head.layer, head.head]
-            row |= {"k_composition": reads[feeding[0]], "qk_positivity": matching[feeding[0]][head]}
-            row["k_rank"] = (reads > reads[feeding[0]]).sum() + 1
-        names = {"head": str(head), "role": role, "fed_by": ", ".join(map(str, feeding or ()))}
-        return names | {k: v.item() for k, v in row.items()} | {k: losses[case][0] for k, case in own[head].items()}
+    groups, singles = _group_removals(roles, feeders), _single_removals(roles, feeders, most)
+    every_single = [removal for by_column in singles.values() for removal in by_column.values()]
+    measured = evidence.second_copy_losses([*groups.values(), *every_single])
+    rows = _rows(evidence, roles, feeders)
+    for row in rows:
+        by_column = singles.get(view.heads.one(row["head"]), {})
+        row |= {column: measured[removal].loss for column, removal in by_column.items()}
 
+    notes = left_out(view, *OF_QK, *OF_OV)
+    if any("loss" not in row for row in rows):
+        notes += (
+            f"To save time, only {len(singles)} of these {len(rows)} heads were ablated on their own, the best "
+            "induction heads and the first of each other role. The groups were ablated whole. "
+            "max_ablated=None ablates each.",
+        )
     return _result(
         view,
-        [evidence(head, role) for role, members in roles.items() for head in members],
-        scores,
+        rows,
+        evidence.lower_induction,
         heads=heads,
         previous_token_heads=sources,
         suppressors=suppressors,
         control_heads=controls,
-        ablations=_ablation_table(view, [(name, *losses[case]) for name, case in groups.items()]),
-        conventions=conventions | {"embedding": Embedding(view).label(*range(view.heads.n_layers))},
-        notes=(
-            *left_out(view, *OF_QK, *OF_OV),
-            f"With nothing removed, the second-copy loss is {losses[_Case()][0]:.3f}.",
-        ),
+        ablations=_ablation_table(view, {name: measured[removal] for name, removal in groups.items()}),
+        conventions={
+            "threshold": threshold,
+            "seed": evidence.seed,
+            "embedding": Embedding(view).label(*range(view.heads.n_layers)),
+        },
+        notes=(*notes, f"With nothing removed, the second-copy loss is {measured[Removal()].loss:.3f}."),
     )
 
 
-@analysis
-def positivity_plane(
-    model: Any, key_via: HeadLike | None = None, *, start_token: Token | None = None, embedding: str = "auto"
-) -> PositivityPlane:
-    """Each later head's QK positivity, with keys through `key_via`, against its OV positivity.
+def circuit_from(evidence: Evidence, max_ablated: int | None, threshold: float = _THRESHOLD) -> InductionCircuit:
+    view = evidence.view
 
-    By default `key_via` is the head with the highest previous-token score, outside the last layer, on
-    `repeated_tokens` with this `start_token`.
+    def nothing(reason: str, scores: Tensor, **fields: Any) -> InductionCircuit:
+        conventions = {"threshold": threshold, "seed": evidence.seed}
+        return _result(view, [], scores, reason=reason, notes=(reason,), conventions=conventions, **fields)
+
+    if view.heads.n_layers == 0:
+        return nothing("This model has no attention layers.", view.unembedding.b.new_zeros(0, view.heads.n_heads))
+    if view.n_ctx < SHORTEST_CONTEXT:
+        raise CircuitsError(
+            f"induction_circuit needs a context of {SHORTEST_CONTEXT} tokens or more, and this model has {view.n_ctx}."
+        )
+    scores = evidence.lower_induction
+    if view.heads.n_layers == 1:
+        best = f"(the best induction score is {scores.max():.2f})"
+        return nothing(f"With one layer, no head can read a previous-token head {best}.", scores)
+    found = _attending_like_induction(evidence, threshold)
+    if not found:
+        best = f"the best is {scores[1:].max():.2f}"
+        return nothing(f"No head after layer 0 has an induction score of {threshold}: {best}.", scores)
+    view.need_square("Telling induction heads from suppressors", "head_scores finds the heads that attend so.")
+    if _suppressors(evidence, found) == found:
+        reason = f"{found} attend like induction heads, but lower the token that they find."
+        return nothing(reason, scores, suppressors=found)
+    return _tested_circuit(evidence, found, threshold, max_ablated)
+
+
+@analysis
+def induction_circuit(
+    model: Model,
+    *,
+    threshold: float = _THRESHOLD,
+    start_token: Token | None = None,
+    seed: int = 0,
+    cache: Any = None,
+    max_ablated: int | Literal["auto"] | None = "auto",
+) -> InductionCircuit:
+    """Find the induction heads and the previous-token heads that feed them, with the evidence.
+
+    Having seen `[a][b]`, an induction head predicts `[b]` after the next `[a]`. Its score is its attention on that
+    `[b]`, in random tokens that are repeated. Heads that attend so but lower the token are `suppressors`. The circuit
+    is then tested by mean ablation, which puts a head's average output in its place.
+
+    Args:
+        model: A TransformerLens model.
+        threshold: The least score that counts, for induction and previous-token heads alike. An induction head must
+            reach it on repeats of two different lengths, so a head that looks a fixed distance back does not pass.
+        start_token: As in `repeated_tokens`.
+        seed: Chooses the random tokens, and the control heads.
+        cache: The `ActivationCache` of `repeated_tokens(model, seed=seed)`, if you have it.
+        max_ablated: How many of the best induction heads to ablate one at a time, with one head of each other role;
+            the rest have NaN for their losses. None ablates every head. "auto" does so on a model of up to 32 heads,
+            and on a larger one takes 5. Whole groups are always ablated.
+
+    Returns:
+        An `InductionCircuit`, with `.heads`, `.previous_token_heads`, `.suppressors`, `.control_heads`, `.ablations`
+        and `.diagram()`. It is false if there is no circuit, and `.reason` says why. `.tensor` is the lower of the two
+        scores, [layer, head]. In `.df`, `loss` is on the second copy with the head ablated, and `loss_without_K` with
+        only the edges from its feeders into its keys cut.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> circuit = tlc.induction_circuit(tlc.load("mini-2l"))
+        >>> sorted(circuit.heads), circuit.previous_token_heads
+        ([L1H0, L1H7], [L0H1])
     """
-    view = read(model, *EVERY_PART)
+    if not 0 < threshold <= 1:
+        raise CircuitsError(f"threshold must be above 0 and at most 1; got {threshold!r}.")
+    view = read(model, *EVERY_PART).starting_with(start_token)
+    if max_ablated == "auto":
+        max_ablated = _MOST_ABLATED if len(view.heads.all()) > MANY_HEADS else None
+    elif max_ablated is not None:
+        check_count("max_ablated", max_ablated)
+    with token_matrix_held():
+        return circuit_from(Evidence(view, seed=seed, cache=cache), max_ablated, threshold)
+
+
+def plane_from(evidence: Evidence, key_via: HeadLike | None = None) -> PositivityPlane:
+    view = evidence.view
     view.heads.need_layers(2, "positivity_plane")
     view.need_square("positivity_plane", "qk_eigenvalues gives the QK side alone.")
-    notes: tuple[str, ...] = ()
     if key_via is None:
-        scores = head_scores(model, "previous_token", start_token=start_token)
-        key_via, notes = divmod(int(scores.tensor[:-1].argmax()), view.heads.n_heads), scores.notes
+        best = int(evidence.previous_token.tensor[:-1].argmax())
+        key_via = divmod(best, view.heads.n_heads)
     via = view.heads.one(key_via)
-    qk, ov = (qk_eigenvalues(model, key_via=via, embedding=embedding), ov_eigenvalues(model, embedding=embedding))
+    qk, ov = evidence.matching(via), evidence.copying
     frame = qk.positivity.df.merge(ov.positivity.df, on=["layer", "head"])
     frame.columns = ["layer", "head", "qk_positivity", "ov_positivity"]
+    frame["corner"] = frame[["qk_positivity", "ov_positivity"]].min(axis=1)
+
+    # Weights that suit induction don't show that a head does it, so the run has its say too.
+    scores = torch.full((view.heads.n_layers, view.heads.n_heads), torch.nan, device=CPU)
+    if view.n_ctx >= SHORTEST_CONTEXT:
+        scores = evidence.lower_induction.cpu()
+    frame["induction"] = [float(scores[view.heads.one(name)]) for name in frame["head"]]
+    frame["is_induction_head"] = (frame["induction"] >= _THRESHOLD) & (frame["ov_positivity"] >= _SUPPRESSES)
     return PositivityPlane(
         title=f"QK and OV positivity, with keys through {via}",
         tensor=columns_of(frame, ["qk_positivity", "ov_positivity"], view.unembedding.b),
         conventions=qk.conventions,
-        notes=tuple(dict.fromkeys(notes + qk.notes + ov.notes)),
-        _frame=frame.assign(corner=frame[["qk_positivity", "ov_positivity"]].min(axis=1)),
+        notes=tuple(dict.fromkeys(view.vocabulary.start_notes + qk.notes + ov.notes)),
+        _frame=frame,
         _value="corner",
         _unit="positivity",
         _label="{head}",
         _of="head",
     )
+
+
+@analysis
+def positivity_plane(
+    model: Model,
+    key_via: HeadLike | None = None,
+    *,
+    start_token: Token | None = None,
+    embedding: Literal["auto", "plain", "normed", "mlp0"] = "auto",
+) -> PositivityPlane:
+    """Which heads have the weights of an induction head: those that both match tokens and copy them.
+
+    Positivity runs from -1 to 1, and says how positive a circuit's eigenvalues are. Near 1, a QK circuit matches a
+    token with its like, and an OV circuit raises the token that is attended to. A head may have both and still look
+    elsewhere, so the plot marks those that `induction_circuit` would count.
+
+    Args:
+        model: A TransformerLens model with two layers or more.
+        key_via: The head through which the keys read their tokens. By default it is the one with the highest
+            previous-token score, outside the last layer.
+        start_token: As in `repeated_tokens`.
+        embedding: How tokens enter the circuits, as in `qk_circuit`.
+
+    Returns:
+        A `PositivityPlane`, with a row for each head after `key_via`. `.tensor` is [head, (QK, OV)]. `.df` also has
+        `corner`, the lower of the two, by which `.top` ranks; the `induction` score; and `is_induction_head`.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> plane = tlc.positivity_plane(tlc.load("mini-2l"))
+        >>> list(plane.df.query("is_induction_head")["head"])
+        ['L1H0', 'L1H7']
+    """
+    view = read(model, *EVERY_PART).starting_with(start_token)
+    with token_matrix_held():
+        return plane_from(Evidence(view, embedding=embedding), key_via)
