@@ -263,6 +263,13 @@ def test_bad_questions_are_refused(mini_2l, prompt, options, message):
         tlc.explain(mini_2l, prompt, **options)
 
 
+@pytest.mark.slow
+def test_the_longest_prompt_fits_on_a_page():
+    model = sorter(1, n_ctx=1024, n_heads=16, d_head=2)
+    report = tlc.explain(model, random_tokens(model, 1, 1024))
+    assert len(report.html().encode()) / len(drawn_heads(report)) < 12e6 / 48  # A page has at most 48 heads.
+
+
 def test_a_prompt_too_long_for_a_page_is_refused():
     with pytest.raises(tlc.CircuitsError, match="room for 1,024"):
         tlc.explain(sorter(n_ctx=1100), [1] * 1025)

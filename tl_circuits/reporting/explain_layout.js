@@ -33,10 +33,13 @@ function curveOf({ x1, y1, x2, y2 }) {
 
 function passesBehind({ x1, y1, x2, y2 }, { x, y }) {
   if (y >= y1 || y <= y2) return false;
-  return [y - NODE.height / 2, y, y + NODE.height / 2].some((height) => {
+  const xAt = (height) => {
     const t = (height - y1) / (y2 - y1);
-    return Math.abs(x1 + (x2 - x1) * t * t * (3 - 2 * t) - x) < NODE.width / 2 + 5;
-  });
+    return x1 + (x2 - x1) * t * t * (3 - 2 * t);
+  };
+  const atTop = xAt(y - NODE.height / 2);
+  const atBottom = xAt(y + NODE.height / 2);
+  return Math.abs((atTop + atBottom) / 2 - x) < Math.abs(atTop - atBottom) / 2 + NODE.width / 2 + 5;
 }
 
 function runsAlong(a, b) {
@@ -44,22 +47,27 @@ function runsAlong(a, b) {
   return overlap > 0 && Math.abs(a.x1 - b.x1) < 9 && Math.abs(a.x2 - b.x2) < 9;
 }
 
-// How untidy the diagram is because of this node's place.
-function untidiness(name, edges, places, middle) {
-  const placed = Object.keys(places).filter((other) => !isBar(other));
-  const ready = edges.filter((edge) => edge.source in places && edge.target in places);
-  const lines = ready.map((edge) => ({ ...endsOf(edge, places), isOwn: edge.source === name || edge.target === name }));
-  let cost = 0.012 * Math.abs(places[name].x - middle);
-  for (const line of lines) {
-    if (line.isOwn) {
+// The tidiest of these spots for a node: near the middle, with short edges that hide nothing and that nothing hides.
+function tidiest(name, spots, edges, places) {
+  const isOwn = (edge) => edge.source === name || edge.target === name;
+  const ready = edges.filter((edge) => [edge.source, edge.target].every((end) => end === name || end in places));
+  const own = ready.filter(isOwn);
+  const otherLines = ready.filter((edge) => !isOwn(edge)).map((edge) => endsOf(edge, places));
+  const otherNodes = Object.keys(places).filter((other) => other !== name && !isBar(other)).map((other) => places[other]);
+  const trial = { ...places };
+  const costs = spots.map((spot) => {
+    trial[name] = spot;
+    let cost = 0.012 * Math.abs(spot.x - places.logits.x);
+    for (const line of otherLines) if (passesBehind(line, spot)) cost += 6;
+    for (const edge of own) {
+      const line = endsOf(edge, trial);
       cost += 0.006 * Math.abs(line.x2 - line.x1);
-      cost += 6 * placed.filter((other) => passesBehind(line, places[other])).length;
-      cost += 4 * lines.filter((other) => !other.isOwn && runsAlong(line, other)).length;
-    } else if (passesBehind(line, places[name])) {
-      cost += 6;
+      for (const node of otherNodes) if (passesBehind(line, node)) cost += 6;
+      for (const other of otherLines) if (runsAlong(line, other)) cost += 4;
     }
-  }
-  return cost;
+    return cost;
+  });
+  return spots[costs.indexOf(Math.min(...costs))];
 }
 
 // Nodes are placed largest first, and then each is moved a few times. A crowded row keeps to even slots, so all fit.
@@ -78,13 +86,12 @@ function layOut(nodes, edges, { left, right, top }) {
   });
 
   const inOrder = [...new Set(edges.map((edge) => edge.source))].filter((name) => !isBar(name));
-  for (let round = 0; round < 4; round += 1) {
+  for (let round = 0; round < 3; round += 1) {
     for (const name of inOrder) {
       const { y, names, slots } = rows.find((row) => row.names.includes(name));
       const taken = names.filter((other) => other !== name && other in places).map((other) => places[other].x);
       const free = slots.filter((x) => taken.every((other) => Math.abs(x - other) > room - 1));
-      const costs = free.map((x) => untidiness(name, edges, Object.assign(places, { [name]: { x, y } }), middle));
-      places[name] = { x: free[costs.indexOf(Math.min(...costs))], y };
+      places[name] = tidiest(name, free.map((x) => ({ x, y })), edges, places);
     }
   }
   return { rows, places, step };

@@ -17,8 +17,9 @@ from tl_circuits.core.devices import check_fits
 from tl_circuits.core.graph import Mlp
 from tl_circuits.core.heads import Head
 from tl_circuits.core.norms import Stream
+from tl_circuits.host.checks import refuse_unless_close
 from tl_circuits.host.runs import Run
-from tl_circuits.paths.frozen import frozen_pieces
+from tl_circuits.paths.frozen import Frozen
 from tl_circuits.paths.rules import cap_slope, logarithmic_mean
 from tl_circuits.studies.explaining.question import Question
 
@@ -86,9 +87,12 @@ class OneRun:
         self.view = view = question.view
         self.wiring, length = view.wiring, question.prompt.length
         shape = len(self.wiring.writers()), length, view.d_model
-        n_bytes = torch.Size(shape).numel() * view.dtype.itemsize
-        check_fits("Holding what each head wrote", n_bytes, view.device, "Shorten the prompt.")
-        ((_, self.frozen),) = frozen_pieces(Run.of(view, question.prompt), "Reading the run")
+        n_numbers = torch.Size(shape).numel() + len(view.heads.all()) * length**2
+        n_bytes = n_numbers * view.dtype.itemsize
+        check_fits("Holding each head's pattern and output", n_bytes, view.device, "Shorten the prompt.")
+        run = Run.of(view, question.prompt)
+        self.frozen = Frozen(run, view.attention_layers(), None, holds_patterns=True)
+        refuse_unless_close(self.frozen.gaps + run.output_gaps(self.frozen.final), "its effects would not add up")
 
         self.written = self.frozen.embedded.new_empty(shape)
         self.written[0] = self.frozen.embedded[0]
