@@ -59,6 +59,8 @@ for (const name of document.querySelectorAll("[data-node]")) {
   name.replaceChildren(button);
 }
 
+for (const prompt of document.querySelectorAll(".tokens")) prompt.scrollTop = prompt.scrollHeight; // Its end matters most.
+
 // A notebook may give the page its width only later.
 let drawnWidth = 0;
 function fit() {

@@ -73,15 +73,16 @@ function tidiest(name, spots, edges, places) {
 // Nodes are placed largest first, and then each is moved a few times. A crowded row keeps to even slots, so all fit.
 function layOut(nodes, edges, { left, right, top }) {
   const room = NODE.width + 8;
-  const perRow = Math.max(1, Math.floor((right - left) / room));
+  const lane = edges.some((edge) => isBar(edge.source) && isBar(edge.target)) ? 16 : 0; // For the direct path.
+  const perRow = Math.max(1, Math.floor((right - left - lane) / room));
   const rows = rowsOf(nodes, edges, perRow);
   const step = Math.max(44, Math.min(170, 620 / (rows.length + 1)));
   const middle = (left + right) / 2;
-  const places = { logits: { x: middle, y: top }, embed: { x: middle, y: top + step * (rows.length + 1) } };
+  const places = { logits: { x: middle, y: top }, embed: { x: left + 9, y: top + step * (rows.length + 1) } };
   rows.forEach((row, index) => {
     row.y = top + step * (index + 1);
     const count = 2 * row.names.length > perRow ? perRow : 5 * perRow;
-    const [first, last] = [left + room / 2, right - room / 2];
+    const [first, last] = [left + lane + room / 2, right - room / 2];
     row.slots = Array.from({ length: count }, (_, slot) => first + ((last - first) * slot) / Math.max(count - 1, 1));
   });
 
