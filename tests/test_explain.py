@@ -4,7 +4,6 @@ import csv
 import html
 import json
 import re
-import shutil
 from itertools import combinations
 from xml.etree import ElementTree
 
@@ -12,7 +11,8 @@ import families
 import pytest
 import torch
 from models import MAJOR, Dense, close, differ, random_model, random_tokens, skip_if_offline, wired_induction
-from test_report import MARKUP, run_cli
+from test_report import run_cli
+from test_report_in_browser import MARKUP, browser  # noqa: F401
 from test_results import NoStrayTensors
 from toys import sorter
 
@@ -235,12 +235,14 @@ def test_a_toy_model_says_what_it_cannot_read():
     assert "'10'" in tlc.explain(sorter(), [10]).html().replace("&#39;", "'")
 
 
-def test_no_tensor_is_made_on_the_default_device(device):
-    model = random_model(2, attn_only=False, d_mlp=9, dtype=torch.float32, device=device)
-    tokens, corrupt = random_tokens(model, 2, 7)[:, None]
+@pytest.mark.parametrize("corrupt", [None, [1, 9, 5, 2]])
+def test_each_device_gives_the_cpus_answer_and_nothing_is_made_on_the_default_one(device, corrupt):
+    on_cpu, model = (random_model(2, dtype=torch.float32, device=place) for place in ("cpu", device))
     with torch.device("meta"), NoStrayTensors():
-        for other in (None, corrupt):
-            assert tlc.explain(model, tokens, corrupt=other).results["edges"].tensor.device.type == device
+        expected = tlc.explain(on_cpu, [1, 7, 5, 2], corrupt=corrupt, **ANSWER).results["nodes"].tensor
+    effects = tlc.explain(model, [1, 7, 5, 2], corrupt=corrupt, **ANSWER).results["nodes"].tensor
+    assert effects.device.type == device
+    close(effects, expected, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -310,16 +312,14 @@ def test_gpt2_names_the_indirect_object():
 
 
 @pytest.fixture(scope="module")
-def visit(tmp_path_factory):
+def visit(browser, tmp_path_factory):  # noqa: F811
     """Opens a page with the network blocked, and lists everything that goes wrong in it."""
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on the PATH")
 
     def opened(markup, width=1280, **options):
         path = tmp_path_factory.mktemp("page") / "page.html"
         path.write_text(markup, encoding="utf-8")
         page = browser.new_context(offline=True, viewport={"width": width, "height": 800}, **options).new_page()
+        page.set_default_timeout(120_000)
         faults, local = [], ("file:", "data:", "blob:")
         page.on("request", lambda request: request.url.startswith(local) or faults.append(request.url))
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
@@ -327,9 +327,7 @@ def visit(tmp_path_factory):
         page.goto(path.as_uri())
         return page, faults
 
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-        yield opened
+    return opened
 
 
 def chosen(page):
