@@ -13,7 +13,7 @@ from tl_circuits.reporting.contents import SECTIONS
 from tl_circuits.reporting.page import _SurveyPage
 from tl_circuits.studies import survey
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("report")]
+pytestmark = pytest.mark.slow
 
 MARKUP = "<b></script>&amp;<img src=x><!--\n ’"
 LAPTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}

@@ -55,7 +55,6 @@ _SENTENCE = (
 _SHOWN_TOKENS = 48
 _SHOWN_HEADS = 16
 _ROWS = 64  # How many of a task's rows its logits are expanded on.
-_VOCABULARY = 4096
 _BUG_TOKENS = 20_000  # With less text, hardly any triple is seen often enough to judge.
 _LEADERS = 8
 
@@ -67,13 +66,14 @@ class _Effort:
     text_tokens: int  # About how many of a corpus's tokens,
     row_length: int | None  # and in rows of what length.
     costed_tokens: int  # On how many tokens the bugs are costed.
+    vocabulary: int  # How many of the commonest tokens are searched for skip-trigrams.
     n_sources: int
     copied_tokens: int | None
     max_ablated: int | None
 
 
-_FOR_SMALL = _Effort(16_000, None, _BUG_TOKENS, n_sources=30, copied_tokens=None, max_ablated=None)
-_FOR_LARGE = _Effort(2_048, 256, 2_048, n_sources=10, copied_tokens=128, max_ablated=1)
+_FOR_SMALL = _Effort(16_000, None, _BUG_TOKENS, vocabulary=4096, n_sources=30, copied_tokens=None, max_ablated=None)
+_FOR_LARGE = _Effort(2_048, 256, 2_048, vocabulary=2048, n_sources=10, copied_tokens=128, max_ablated=1)
 
 
 class Prediction(NamedTuple):
@@ -159,7 +159,7 @@ class _Surveyor:
             self.input,
             n_sources=20,
             max_tokens=self.effort.costed_tokens,
-            max_vocabulary=_VOCABULARY,
+            max_vocabulary=self.effort.vocabulary,
             start_token=self.start,
         )
 
@@ -235,7 +235,7 @@ class _Surveyor:
         return {
             "bigrams": lambda: bigrams(model, k=6),
             "skip_trigrams": lambda: skip_trigrams(
-                model, n_sources=effort.n_sources, max_vocabulary=_VOCABULARY, start_token=self.start
+                model, n_sources=effort.n_sources, max_vocabulary=effort.vocabulary, start_token=self.start
             ),
             "table_fidelity": self.fidelity,
             "skip_trigram_bugs": self.bugs,
