@@ -12,6 +12,7 @@ from tl_circuits.pictures.style import BLUE, COLOURS, GREY, RED, SIGNED, UNSIGNE
 Limits = tuple[float, float]
 
 _MOST_TICKS, _MOST_NUMBERED_TICKS = 32, 12
+_MOST_NAMED_CELLS = 4096
 
 
 def _count_up(labels: Sequence[str]) -> bool:
@@ -40,13 +41,19 @@ def heatmap(
     scale = {"colorscale": SIGNED, "zmid": 0} if is_signed else {"colorscale": UNSIGNED, "zmin": 0}
     if limits is not None:
         scale |= {"zmin": limits[0], "zmax": limits[1]}
-    text = np.array([[f"{y}: {row}<br>{x}: {column}" for column in columns] for row in rows], dtype=object)
-    if names is not None:
-        text = np.asarray(names).astype(str).astype(object) + "<br>" + text
+    has_numbers = any(str(label).isdecimal() for label in (*rows, *columns))  # These would be taken for indices.
+    if names is None and z.size > _MOST_NAMED_CELLS and not has_numbers:
+        # A text for each cell would take megabytes. The axes can name them, if told each index's label.
+        text, place = None, f"{y}: %{{y}}<br>{x}: %{{x}}"
+    else:
+        cells = np.array([[f"{y}: {row}<br>{x}: {column}" for column in columns] for row in rows], dtype=object)
+        if names is not None:
+            cells = np.asarray(names).astype(str).astype(object) + "<br>" + cells
+        text, place = cells.tolist(), "%{text}"
     figure = blank().add_heatmap(
         z=z,
-        text=text.tolist(),
-        hovertemplate=f"%{{text}}<br>{unit}: %{{z:.3f}}<extra></extra>",
+        text=text,
+        hovertemplate=f"{place}<br>{unit}: %{{z:.3f}}<extra></extra>",
         hoverongaps=False,
         texttemplate="%{z:.2f}" if z.size <= 48 else None,
         colorbar={"title": {"text": unit, "side": "right"}, "thickness": 12},
@@ -58,6 +65,8 @@ def heatmap(
         step = max(1, math.ceil(len(labels) / most))
         ticks = list(range(0, len(labels), step))
         update(tickvals=ticks, ticktext=[labels[tick] for tick in ticks], showgrid=False, zeroline=False)
+        if text is None:
+            update(labelalias={str(index): label for index, label in enumerate(labels)})
     figure.update_yaxes(autorange="reversed")
     return finish(figure, title, x=x, y=y, height=min(640, 190 + 22 * len(rows)))
 

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from typing import Any
+from functools import cache
 
 import pandas as pd
 
@@ -23,9 +23,7 @@ _MISREAD = re.compile(MISREAD, re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def _cell(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
+def _cell(value: str) -> str:
     text = _CONTROL.sub(lambda match: printable(match[0]), value)
     return f"'{text}" if _MISREAD.search(text) else text
 
@@ -45,8 +43,8 @@ def with_plain_numbers(frame: pd.DataFrame) -> pd.DataFrame:
 
 def csv_bytes(frame: pd.DataFrame) -> bytes:
     """UTF-8, with the byte-order mark by which Excel knows it. All text is quoted."""
-    plain = with_plain_numbers(frame)
+    plain, cell = with_plain_numbers(frame), cache(_cell)  # Most texts recur many times.
     for name in plain.select_dtypes(exclude=["number", "bool"]):
-        plain[name] = plain[name].map(_cell)
+        plain[name] = plain[name].map(lambda value: cell(value) if isinstance(value, str) else value)
     plain.columns = [_cell(str(name)) for name in plain.columns]
     return str(plain.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\r\n")).encode("utf-8-sig")
