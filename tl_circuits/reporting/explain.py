@@ -8,12 +8,12 @@ import pandas as pd
 from tl_circuits.core.heads import parse_head
 from tl_circuits.core.text import visible
 from tl_circuits.core.vocabulary import Token
-from tl_circuits.host.inputs import Input
 from tl_circuits.host.library import Model
 from tl_circuits.reporting import explain_findings as words
 from tl_circuits.reporting.frame import Finding, Report, render
 from tl_circuits.results.base import Result
 from tl_circuits.studies.explaining.explanation import Explanation, explanation
+from tl_circuits.studies.explaining.question import Prompt
 
 _WIDEST_TOKEN = 24  # Characters of a token in a drawing, where text can't wrap.
 
@@ -62,7 +62,7 @@ class _ExplanationPage:
     def _panel(self, summary: dict[str, Any]) -> dict[str, Any]:
         found, head = self.found, summary["head"]
         names = [name for name in ("sources", "writers", "token_effects", "feeders") if name in self.results]
-        tables = {name: words.rows_of(found, name, head) for name in names}
+        tables: dict[str, Any] = {name: words.rows_of(found, name, head) for name in names}
         sentences = {"copying": words.copying_sentence(found, head), "with_token": words.token_sentence(found, head)}
         return {**summary, **tables, **sentences, "place": parse_head(head)}
 
@@ -98,9 +98,9 @@ class _ExplanationPage:
 
 def explain(
     model: Model,
-    prompt: Input,
+    prompt: Prompt,
     *,
-    corrupt: Input | None = None,
+    corrupt: Prompt | None = None,
     target: Token | None = None,
     versus: Token | None = None,
 ) -> Report:

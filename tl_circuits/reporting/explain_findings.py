@@ -142,7 +142,8 @@ def _writers(found: Explanation, name: _Names) -> Iterator[Finding]:
 def _steering(found: Explanation, into_head: pd.DataFrame, name: _Names) -> str:
     parts = {"Q": "query, which is what it looks for", "K": "keys, which are what the tokens offer"}
     verb = "steer" if found.corrupt_value is None else "change"
-    head, clauses = into_head["target"].iloc[0], []
+    head = into_head["target"].iloc[0]
+    clauses: list[str] = []
     for edge in into_head.itertuples():
         owner = "its" if clauses else f"does most to {verb} {head}'s"
         clauses.append(f"{name(edge.source)} {owner} {parts[edge.kind]} ({signed(edge.effect)})")

@@ -10,7 +10,6 @@ from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import EMBED, KINDS, LOGITS
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.inputs import Input
 from tl_circuits.host.library import Model
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.view import View
@@ -21,7 +20,7 @@ from tl_circuits.results.effects import Patching
 from tl_circuits.studies.explaining.edges import drawing_order, edge_frame, leading_edges, node_frame
 from tl_circuits.studies.explaining.heads import read_heads
 from tl_circuits.studies.explaining.one_run import Effects, OneRun
-from tl_circuits.studies.explaining.question import Question, ask
+from tl_circuits.studies.explaining.question import Prompt, Question, ask
 from tl_circuits.studies.explaining.tables import as_table
 from tl_circuits.studies.explaining.weights import feeders, token_effects
 from tl_circuits.weights.composition import composition
@@ -182,7 +181,7 @@ def _circuit(question: Question, run: OneRun) -> tuple[dict[str, Result], int]:
 
 @analysis
 def explanation(
-    model: Model, prompt: Input, corrupt: Input | None, target: Token | None, versus: Token | None
+    model: Model, prompt: Prompt, corrupt: Prompt | None, target: Token | None, versus: Token | None
 ) -> Explanation:
     view = _read(model, traces=corrupt is not None)
     question = ask(view, prompt, corrupt, target, versus)

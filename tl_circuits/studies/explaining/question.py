@@ -15,6 +15,7 @@ from tl_circuits.host.view import View
 
 MOST_TOKENS = 1024  # Each head's panel lists every token, and the page has to stay small.
 
+Prompt = Input | list[int]
 Logits = Float[Tensor, " vocab"]
 
 
@@ -59,7 +60,7 @@ class Question:
         return unembedding.directions(ids(self.target)) - rival
 
 
-def _one_prompt(view: View, given: Input, name: str) -> Batch:
+def _one_prompt(view: View, given: Prompt, name: str) -> Batch:
     if isinstance(given, str) and not given:
         raise CircuitsError(f"The {name} is empty. Give at least one token.")
     batch = as_batch(view, given)
@@ -78,7 +79,7 @@ def _one_prompt(view: View, given: Input, name: str) -> Batch:
     return Batch(batch.tokens[:, :length], batch.real[:, :length], notes=notes)
 
 
-def _corrupt_prompt(view: View, given: Input, prompt: Batch) -> Batch:
+def _corrupt_prompt(view: View, given: Prompt, prompt: Batch) -> Batch:
     corrupt = _one_prompt(view, given, "corrupt prompt")
     if corrupt.length != prompt.length:
         ours, theirs = (view.vocabulary.texts(batch.tokens[0, :40].tolist()) for batch in (prompt, corrupt))
@@ -105,7 +106,7 @@ def _last_logits(view: View, batch: Batch) -> Logits:
     return logits
 
 
-def ask(view: View, prompt: Input, corrupt: Input | None, target: Token | None, versus: Token | None) -> Question:
+def ask(view: View, prompt: Prompt, corrupt: Prompt | None, target: Token | None, versus: Token | None) -> Question:
     """Check the user's choices. With no target, it is the model's top prediction."""
     clean_batch = _one_prompt(view, prompt, "prompt")
     corrupt_batch = None if corrupt is None else _corrupt_prompt(view, corrupt, clean_batch)
