@@ -116,8 +116,8 @@ SECTIONS: dict[str, list[Part]] = {
         Part(
             "prediction_writers",
             "What each part of the model adds directly to the right token's logit, less what it adds to the best "
-            "other token's. The parts sum exactly to the difference.",
-            title="Who writes the answer",
+            "other token's. All the parts together sum exactly to the difference.",
+            title="The largest writers of the answer",
         ),
         Part(
             "prediction_sources",
@@ -127,7 +127,7 @@ SECTIONS: dict[str, list[Part]] = {
         Part(
             "prediction_attention",
             "Why that head looks where it does: its scores, divided among pairs of what wrote its query and its key.",
-            title="What steers that head's attention, as (query side, key side)",
+            title="What steers that head's attention, as (query side, key side): the largest terms",
         ),
     ],
     "Ablations": [

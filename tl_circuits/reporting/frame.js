@@ -161,7 +161,7 @@ const tlc = (() => {
     const hidden = [...box.querySelectorAll("thead th")].filter((heading) => heading.getBoundingClientRect().right > edge + 1);
     const cue = box.nextElementSibling;
     cue.hidden = hidden.length === 0;
-    cue.textContent = `Scroll right for: ${hidden.map((heading) => heading.textContent).join(", ")} →`;
+    cue.textContent = `Scroll right for: ${hidden.map((heading) => heading.textContent).join(" · ")} →`;
   }
   for (const box of document.querySelectorAll("figure.table > .scroll")) {
     new ResizeObserver(() => requestAnimationFrame(() => nameHiddenColumns(box))).observe(box);

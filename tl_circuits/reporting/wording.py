@@ -91,7 +91,7 @@ def remarks(result: Result) -> list[str]:
 def _choice(name: str, value: Any) -> str:
     if name == "embedding":
         return _EMBEDDINGS.get(value, "")
-    if name == "max_order":
+    if name == "max_order" and value > 0:  # At 0, the page shows each head's whole effect and no paths.
         return f"Paths through {value + 1} or more heads are not listed one by one."
     if name in ("early", "late") and isinstance(value, int):
         value = value, value + 1

@@ -82,6 +82,7 @@ class Prediction(NamedTuple):
     prompt: list[str]
     target: str
     versus: str
+    head: str | None = None  # The one that adds most to the answer.
 
 
 @dataclass(frozen=True)
@@ -218,7 +219,8 @@ class _Surveyor:
             return None
         chosen = self.prediction
         target, versus = self.view.outputs.texts([chosen["target"], chosen["versus"]])
-        return Prediction(self.view.vocabulary.texts(chosen["input"].tolist()), target, versus)
+        head = self.leading_writer() if self.view.heads.n_layers else None
+        return Prediction(self.view.vocabulary.texts(chosen["input"].tolist()), target, versus, head)
 
     def writers(self) -> Expansion:
         return expand_logits(self.model, **self.prediction, max_order=0).by("head")
