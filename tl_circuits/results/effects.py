@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -53,7 +54,7 @@ class NodeEffects(Scores):
         grid, names = (frame.pivot(index="layer", columns="column", values=name) for name in ("effect", "node"))
         columns = ["MLP" if column == np.inf else str(int(column)) for column in grid.columns]
         rows = list(map(_layer_label, grid.index))
-        options = {"title": self.title, "x": "head", "y": "layer", "unit": self._unit}
+        options: dict[str, Any] = {"title": self.title, "x": "head", "y": "layer", "unit": self._unit}
         return charts.heatmap(grid.to_numpy(), rows, columns, names=names.to_numpy(), signed=True, **options)
 
     def _by_position(self) -> Figure:
@@ -65,7 +66,7 @@ class NodeEffects(Scores):
         order = sorted(set(frame["layer"])) if row == "layer" else list(map(str, self._nodes))
         grid, names = (frame.pivot(index="row", columns="position", values=n).loc[order] for n in ("effect", "node"))
         columns = [f"{token_label(self._first_row[position])} {position}" for position in grid.columns]
-        options = {"title": title, "x": "position", "y": row, "unit": self._unit}
+        options: dict[str, Any] = {"title": title, "x": "position", "y": row, "unit": self._unit}
         return charts.heatmap(
             grid.to_numpy(), list(map(str, order)), columns, names=names.to_numpy(), signed=True, **options
         )
