@@ -90,7 +90,7 @@ ANALYSES = {
     "expand_logits": lambda m, x: tlc.expand_logits(m, x, versus=3).by("head"),
     "term_sources": lambda m, x: tlc.term_sources(m, x, "* -> L1H1"),
     "expand_attention": lambda m, x: tlc.expand_attention(m, x, "L1H1").by("key"),
-    "trace": lambda m, x: tlc.trace(m, x, x.flip(0), target=3, n_paths=2),
+    "trace": lambda m, x: tlc.trace(m, x, x.roll(1, 1), target=3, n_paths=2),
     "term_importance": lambda m, x: tlc.term_importance(m, x, split="head").split,
     "composition_importance": lambda m, x: tlc.composition_importance(m, x),
     "induction_circuit": lambda m, x: tlc.induction_circuit(m, threshold=0.01),
@@ -105,7 +105,7 @@ WITH_OPTIONS = {
     "in_context_score, padded": lambda m, x: tlc.in_context_score(m, left_padded(x), positions=slice(1, None)),
     "ablation_sweep, at positions": lambda m, x: tlc.ablation_sweep(m, x, positions=[2, 3], loss_positions=[4]),
     "patch, by position": lambda m, x: tlc.patch(m, x, x.flip(0), target=3, nodes=first_layer(m), by_position=True),
-    "trace, by position": lambda m, x: tlc.trace(m, x, x.flip(0), target=3, by_position=True, n_paths=0).positions,
+    "trace, by position": lambda m, x: tlc.trace(m, x, x.roll(1, 1), target=3, by_position=True, n_paths=0).positions,
     "expand_logits, from a cache": lambda m, x: tlc.expand_logits(m, x, position=-1, cache=m.run_with_cache(x)[1]),
     "expand_attention, padded": lambda m, x: tlc.expand_attention(m, left_padded(x), "L1H1", destination=-1),
 }
@@ -115,6 +115,7 @@ ATTENTION_ONLY = {"term_importance", "composition_importance", "skip_trigram_bug
 # These are made of the analyses above, and give several results each. Any that returns a `Report` belongs here.
 PAGES = {
     "report": lambda m, x: tlc.report(m, x),
+    "explain": lambda m, x: tlc.explain(m, x[0], corrupt=x[1], target=3),
 }
 
 # Plain `pytest` runs each analysis once. These have most to do with MLPs, so it runs them with MLPs.

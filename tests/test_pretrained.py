@@ -123,7 +123,8 @@ def test_each_family_raw_processed_and_in_half_precision(name, monkeypatch):
     monkeypatch.setattr("tl_circuits.host.frequencies._predicted", lambda view: torch.ones(view.vocabulary.size))
     model = pretrained(name)
     tokens = tlc.repeated_tokens(model, batch=2, length=12)
-    assert Replay(View(model), Batch.unpadded(tokens))._skips_layers
+    replay = Replay(View(model), Batch.unpadded(tokens))
+    assert replay._skips_layers and replay.is_faithful
     scores = tlc.head_scores(model, "induction").tensor
     layer, index = head = divmod(int(scores.argmax()), model.cfg.n_heads)
     assert scores.max() > 0.8

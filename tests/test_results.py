@@ -85,15 +85,9 @@ def test_a_score_from_0_to_1_is_drawn_on_that_range_but_a_difference_is_not():
     assert scores.plot().data[0].zmax == 1 and (scores - scores).plot().data[0].zmax is None
 
 
-@pytest.mark.parametrize("name", ANALYSES)
-def test_each_device_gives_the_cpus_answer(name, device):
-    model, on_cpu = small_model(device=device), small_model()
-    result = ANALYSES[name](model, random_tokens(model))
-    assert result.tensor.device.type == device
-    close(result.tensor, ANALYSES[name](on_cpu, random_tokens(on_cpu)).tensor, 1e-3)
+def test_ablation_and_circuits_on_a_second_device(second_device):
+    device = second_device
 
-
-def test_ablation_and_circuits_on_each_device(device):
     def outputs(model):
         tokens = random_tokens(model)
         with tlc.ablate(model, "L0H1", positions=[1, 4], freeze_patterns=tokens.cpu()):

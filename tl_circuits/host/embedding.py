@@ -12,6 +12,7 @@ from tl_circuits.core.devices import check_fits, tiles
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.core.norms import Stream
 from tl_circuits.host.support import require
+from tl_circuits.host.token_matrix import held_tile
 from tl_circuits.host.view import View
 
 
@@ -54,7 +55,12 @@ class Embedding:
         return self.view.first_norm.bare(stream)
 
     def rows(self, ids: Int[Tensor, "..."] | slice, layer: int) -> Float[Tensor, "... d_model"]:
-        return self.seen(self.view.token_stream(ids), layer)
+        def make() -> Stream:
+            return self.seen(self.view.token_stream(ids), layer)
+
+        if isinstance(ids, slice) and self.kind(layer) == "mlp0":
+            return held_tile(self.view, ids, make)
+        return make()
 
     def tiles(self) -> Iterator[slice]:
         return tiles(self.view.vocabulary.size, self.view.d_model, self.view.device)

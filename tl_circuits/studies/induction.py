@@ -24,6 +24,7 @@ from tl_circuits.host.view import View
 from tl_circuits.results.findings import InductionCircuit, PositivityPlane
 from tl_circuits.results.tables import Table, columns_of
 from tl_circuits.studies.induction_evidence import SHORTEST_CONTEXT, Evidence, Measured, Removal
+from tl_circuits.weights.eigenvalues import matching_positivity
 from tl_circuits.weights.omissions import OF_OV, OF_QK, left_out
 
 MANY_HEADS = 32  # With more than this, ablating each head on its own takes minutes.
@@ -106,8 +107,11 @@ def _rows(evidence: Evidence, roles: Roles, feeders: Feeders) -> list[dict[str, 
     """The evidence for each head in each role, but for its ablations."""
     induction, previous = evidence.lower_induction.cpu(), evidence.previous_token.tensor.cpu()
     copying, keys = evidence.copying.positivity.tensor.cpu(), evidence.k_composition.tensor.cpu()
-    first_feeders = {feeding[0] for feeding in feeders.values() if feeding}
-    matching = {feeder: evidence.matching(feeder).positivity.tensor.cpu() for feeder in first_feeders}
+    first_feeders = {head: feeding[0] for head, feeding in feeders.items() if feeding}
+    matching: dict[Head, Tensor] = {}
+    if first_feeders:
+        positivity = matching_positivity(Embedding(evidence.view, evidence.embedding), first_feeders)
+        matching = dict(zip(first_feeders, positivity.cpu(), strict=True))
     rows = []
     for role, members in roles.items():
         for head in members:
@@ -117,7 +121,7 @@ def _rows(evidence: Evidence, roles: Roles, feeders: Feeders) -> list[dict[str, 
                 reads = keys[:, :, head.layer, head.head]
                 numbers["k_composition"] = reads[feeding[0]]
                 numbers["k_rank"] = (reads > reads[feeding[0]]).sum() + 1
-                numbers["qk_positivity"] = matching[feeding[0]][head]
+                numbers["qk_positivity"] = matching[head]
             names = {"head": str(head), "role": role, "fed_by": ", ".join(map(str, feeding))}
             rows.append(names | {name: number.item() for name, number in numbers.items()})
     return rows

@@ -15,7 +15,7 @@ from torch import Tensor
 from tl_circuits.core import lowrank
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
-from tl_circuits.core.heads import HeadLike, HeadsLike
+from tl_circuits.core.heads import Head, HeadLike, HeadsLike
 from tl_circuits.core.progress import progress
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
@@ -187,6 +187,17 @@ def qk_eigenvalues(
         conventions={"embedding": X.label(*token_layers), **vias, **offset_used},
         notes=notes,
     )
+
+
+def matching_positivity(X: Embedding, feeder_of: dict[Head, Head]) -> Float[Tensor, " head"]:
+    """Each of these heads' QK positivity with its keys through its own feeder, from one batch of eigenproblems."""
+    view, shared_gram, cycled = X.view, once_per_kind(X, gram), []
+    for (layer, index), feeder in feeder_of.items():
+        attention = view.attention(layer)
+        W_Q = attention.at_offset(attention.Q.W, 0)[index]
+        W_K = through(view, view.heads.chain(feeder), attention.K.W[index])
+        cycled.append(W_K.mT @ shared_gram(feeder.layer, layer) @ W_Q)
+    return lowrank.positivity(lowrank.eigenvalues(torch.stack(cycled)))
 
 
 def _left_eigenvectors(
