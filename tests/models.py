@@ -210,3 +210,9 @@ def wired_induction(host=HOSTS[0], *, fixed_offset=None, copying=1.0):
             second.W_Q[2], second.W_K[2] = 100 * position.T, position.T @ inner.roll(fixed_offset, 1).triu()
         second.W_V[2], second.W_O[2] = token.T @ inner[:V], copying * inner[:V].T @ output
     return model
+
+
+def sums():
+    """Text in which a token depends on both of the two before it, so that a head's skip-trigrams have bugs."""
+    first, second = torch.randint(1, 5, (2, 300), generator=torch.Generator().manual_seed(0))
+    return torch.stack([first, 4 + second, 9 + (first + second) % 4, torch.zeros_like(first)], dim=1).flatten()

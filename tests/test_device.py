@@ -13,7 +13,7 @@ from unittest.mock import patch
 import pytest
 import stand_in
 import torch
-from models import SHAPE, close, random_model, random_tokens
+from models import SHAPE, close, random_model, random_tokens, sums
 
 import tl_circuits as tlc
 from tl_circuits.core import devices
@@ -27,12 +27,6 @@ DESIGNS = {
     "attention-only": {"positions": "rotary"},
     "MLPs": {"attn_only": False, "d_mlp": 9, "act_fn": "relu"},
 }
-
-
-def sums():
-    """Text in which a token depends on both of the two before it, so that a head's skip-trigrams have bugs."""
-    first, second = torch.randint(1, 5, (2, 300), generator=torch.Generator().manual_seed(0))
-    return torch.stack([first, 4 + second, 9 + (first + second) % 4, torch.zeros_like(first)], dim=1).flatten()
 
 
 def left_padded(tokens):

@@ -4,12 +4,15 @@ import json
 
 import pytest
 import torch
-from models import SHAPE, token_losses, wired_induction
+from models import SHAPE, close, random_model, token_losses, wired_induction
 
 import tl_circuits as tlc
+from tl_circuits.host.embedding import Embedding
+from tl_circuits.host.token_matrix import token_matrix_held
 from tl_circuits.host.tokenizer import BUNDLED
 from tl_circuits.host.view import View
 from tl_circuits.studies.screening import leading_heads
+from tl_circuits.weights.eigenvalues import matching_positivity
 
 
 def copy_losses(model):
@@ -119,7 +122,7 @@ def test_mini_2ls_circuit_shows_in_its_weights_and_terms(mini_2l, circuit):
 
 
 def test_the_bundled_models_meet_their_card(mini_0l, mini_1l, mini_2l, library_text):
-    assert sum(path.stat().st_size for path in BUNDLED.rglob("*")) < 15e6
+    assert sum(path.stat().st_size for path in BUNDLED.glob("mini-*/*")) < 15e6
     configs = [json.loads((BUNDLED / f"mini-{n}l" / "config.json").read_text()) for n in range(3)]
     assert len({config["sha256"]["tokenizer.json"] for config in configs}) == 1
     assert all(
@@ -137,3 +140,26 @@ def test_untrained_models_fail_to_reproduce_the_paper(library_text):
     assert not result and list(result.df.query("holds")["claim"]) == ["Paths sum to the logits"]
     with pytest.raises(tlc.CircuitsError, match="0, 1 and 2 layers"):
         tlc.reproduce(models[1:], torch.arange(9))
+
+
+def test_the_token_matrix_is_made_once_while_it_is_held(monkeypatch):
+    model, calls, seen = random_model(attn_only=False, d_mlp=9, act_fn="relu"), [], Embedding.seen
+    expected = tlc.ov_eigenvalues(model).positivity.tensor
+    monkeypatch.setattr(
+        Embedding, "seen", lambda X, stream, layer: calls.append(X.kind(layer)) or seen(X, stream, layer)
+    )
+    with token_matrix_held():
+        for _ in range(3):
+            close(tlc.ov_eigenvalues(model).positivity.tensor, expected)
+    assert calls.count("mlp0") == 1
+    tlc.ov_eigenvalues(model)
+    assert calls.count("mlp0") == 2
+
+
+def test_each_heads_matching_is_its_qk_positivity_through_its_own_feeder():
+    model = random_model(positions="rotary", n_key_value_heads=2)
+    feeder_of = {tlc.Head(1, 0): tlc.Head(0, 2), tlc.Head(1, 3): tlc.Head(0, 1)}
+    found = matching_positivity(Embedding(View(model)), feeder_of)
+    each = [tlc.qk_eigenvalues(model, key_via=feeder).positivity.tensor for feeder in feeder_of.values()]
+    close(found, torch.stack([each[0][1, 0], each[1][1, 3]]))
+    assert not torch.allclose(found[1], each[0][1, 3])

@@ -9,7 +9,7 @@ import weakref
 import pandas as pd
 import pytest
 import torch
-from models import SHAPE, close, random_model, random_tokens
+from models import SHAPE, close, random_model, random_tokens, sums
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -22,7 +22,9 @@ ANALYSES = {
     "bigrams": lambda m, x: tlc.bigrams(m, corpus=TEXT),
     "backward bigrams": lambda m, x: tlc.bigrams(m, 3, direction="backward"),
     "skip_trigrams": lambda m, x: tlc.skip_trigrams(m, corpus=TEXT),
-    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(m, TEXT, min_count=1),
+    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(
+        m, sums(), sources=range(1, 5), k=20, min_count=1, window=1
+    ),
     "ov_eigenvalues": lambda m, x: tlc.ov_eigenvalues(m).positivity,
     "qk_eigenvalues": lambda m, x: tlc.qk_eigenvalues(m, key_via="L0H1").positivity,
     "ov_eigenvectors": lambda m, x: tlc.ov_eigenvectors(m, "L0H1"),
@@ -61,7 +63,7 @@ def test_every_result_has_the_same_face(name, tmp_path):
     del model
     gc.collect()
     assert alive() is None and isinstance(result, tlc.Result) and not result.tensor.requires_grad
-    assert len(result.top(2)) == min(2, len(result.df)) and pickle.loads(pickle.dumps(result)).df.equals(result.df)
+    assert 0 < len(result.top(2)) == min(2, len(result.df)) and pickle.loads(pickle.dumps(result)).df.equals(result.df)
     assert len(repr(result).splitlines()) < 20 and html.escape(result.title) in result._repr_html_()
     figure = result.plot()
     layout, traces = figure.layout, figure.data

@@ -250,11 +250,3 @@ def test_a_single_pass_refuses_to_go_round_again_and_is_part_of_a_run(tmp_path):
     tlc.train(fresh(), TEXT, single_pass=True, **options)
     with pytest.raises(tlc.CircuitsError, match="single_pass=True"):
         tlc.train(fresh(), TEXT, resume=True, **options)
-
-
-def test_later_layers_wait_out_a_head_start():
-    start, waiting, started = fresh(), fresh(), fresh()
-    tlc.train(waiting, TEXT, steps=3, head_start=3)
-    tlc.train(started, TEXT, steps=3, head_start=2)
-    assert torch.equal(waiting.W_Q[1], start.W_Q[1]) and not torch.equal(waiting.W_Q[0], start.W_Q[0])
-    assert not torch.equal(started.W_Q[1], start.W_Q[1])

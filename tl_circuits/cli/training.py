@@ -41,7 +41,6 @@ def train(
     learning_rate: Annotated[float | None, Option(show_default="0.003")] = None,
     curriculum: Annotated[bool | None, Option(help="Mix in repeated random tokens.", show_default="on")] = None,
     single_pass: Annotated[bool | None, Option(help="Never see the same text twice.", show_default="off")] = None,
-    head_start: Annotated[int | None, Option(help="Steps before later layers learn.", show_default="0")] = None,
     seed: Annotated[int | None, Option(show_default="0")] = None,
     measure_every: Annotated[int | None, Option(help="Steps between measurements.", show_default="100")] = None,
     checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints.", show_default="100")] = None,

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.core.heads import Head, HeadGrid, HeadLike, is_one_name
 
-KINDS = ("Q", "K", "V")
+KINDS: tuple[Literal["Q", "K", "V"], ...] = ("Q", "K", "V")
 
 
 class _Named(str):

@@ -19,7 +19,6 @@ OPTIONS = {
     "learning_rate": 0.008,
     "curriculum": False,
     "single_pass": True,
-    "head_start": 250,
     "measure_every": 250,
     "checkpoint_every": 250,
 }

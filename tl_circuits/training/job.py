@@ -28,7 +28,7 @@ Options = dict[str, Any]
 
 _READING = ("tokenizer", "column", "vocab_size", "split", "header")
 _MODEL = ("n_layers", "preset", "seed", "n_ctx", "d_model", "n_heads", "d_head")
-_RECIPE = ("steps", "batch_size", "learning_rate", "curriculum", "single_pass", "head_start", "seed")
+_RECIPE = ("steps", "batch_size", "learning_rate", "curriculum", "single_pass", "seed")
 _OUTPUTS = ("measure_every", "checkpoint_every", "snapshots", "bfloat16")
 
 

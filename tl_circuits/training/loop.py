@@ -171,7 +171,7 @@ class TrainingRun:
         losses, stop = [], False
         for examples, weight in self._coming(self._steps_before_looking(), processes):
             losses.append(self._loss(module, examples, weight))
-            self.optimiser.step(self.recipe.rate(self.step), later_layers_wait=self.step < self.recipe.head_start)
+            self.optimiser.step(self.recipe.rate(self.step))
             self.step += 1
             if stop := after_step():
                 break

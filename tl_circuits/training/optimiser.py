@@ -42,13 +42,12 @@ class Optimiser:
                 self.by_shape["x".join(map(str, weight.shape))].append(weight)
             else:
                 self.others[name] = weight
-        self.in_first_layer = {weight for name, weight in network.trained.items() if name.startswith("blocks.0.")}
         self.momenta = {shape: torch.zeros_like(torch.stack(group)) for shape, group in self.by_shape.items()}
         others = {"params": list(self.others.values())}  # Given as a group, since all of them may be frozen.
         self.adam = torch.optim.AdamW([others], betas=(0.9, 0.99), weight_decay=0.01, fused=True)
 
     @torch.no_grad()
-    def step(self, rate: float, *, later_layers_wait: bool = False) -> None:
+    def step(self, rate: float) -> None:
         self.adam.param_groups[0]["lr"] = rate
         self.adam.step()
         for shape, group in self.by_shape.items():
@@ -57,8 +56,6 @@ class Optimiser:
             updates = orthogonalise(gradients.lerp_(momentum, _MOMENTUM), self.dtype)
             size = rate * _MUON_RATE * max(1, updates.shape[1] / updates.shape[2]) ** 0.5
             for weight, update in zip(group, updates, strict=True):
-                if later_layers_wait and weight not in self.in_first_layer:
-                    continue
                 weight.mul_(1 - rate * _MUON_RATE * _MUON_DECAY).sub_(update, alpha=size)
 
     def state(self) -> dict[str, Tensor]:

@@ -47,27 +47,23 @@ class Recipe:
     curriculum: bool
     seed: int
     single_pass: bool = False
-    head_start: int = 0
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps)
         check_count("batch_size", self.batch_size)
-        check_count("head_start", self.head_start, minimum=0)
         check_count("seed", self.seed, minimum=0)
         if not (isinstance(self.learning_rate, Real) and 0 < self.learning_rate < math.inf):
             raise CircuitsError(f"learning_rate must be a positive number; got {self.learning_rate!r}.")
         # A checkpoint records these as JSON, which has no place for NumPy's numbers.
-        for name in ("steps", "batch_size", "seed", "head_start"):
-            object.__setattr__(self, name, int(getattr(self, name)))
-        object.__setattr__(self, "learning_rate", float(self.learning_rate))
+        for name, plain in (("steps", int), ("batch_size", int), ("seed", int), ("learning_rate", float)):
+            object.__setattr__(self, name, plain(getattr(self, name)))
         for name in ("curriculum", "single_pass"):
             object.__setattr__(self, name, bool(getattr(self, name)))
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As a checkpoint records them. Older ones lack two options, so those are left out unless they are in use."""
-        optional = ("single_pass", "head_start")
-        return {name: value for name, value in asdict(self).items() if value or name not in optional}
+        """As a checkpoint records them. Older ones have no `single_pass`, so it is left out unless it is on."""
+        return {name: value for name, value in asdict(self).items() if value or name != "single_pass"}
 
     def check_enough(self, n_tokens: int, n_ctx: int) -> None:
         most_steps = n_tokens // n_ctx // self.batch_size

@@ -68,7 +68,6 @@ def train(
     learning_rate: float = 0.003,
     curriculum: bool = True,
     single_pass: bool = False,
-    head_start: int = 0,
     seed: int = 0,
     folder: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -94,8 +93,6 @@ def train(
         learning_rate: The highest rate, between a short warm-up and a linear fall.
         curriculum: On text, mix in rows of repeated random tokens, which grow induction heads sooner.
         single_pass: On text, never train on the same stretch twice. A corpus that is too short is refused.
-        head_start: Steps for which only the first layer's heads learn. The previous-token head then forms there,
-            where later heads can read it.
         seed: Chooses the batches.
         folder: Where to keep checkpoints, and to save the model at the end.
         resume: Continue the run in `folder`. The other arguments must be as they were.
@@ -128,9 +125,7 @@ def train(
     length = view.n_ctx if source is None else source.width - 1
     rows = default_batch_size(length, is_task=source is not None) if batch_size is None else batch_size
     has_repeats = curriculum and source is None and view.heads.n_layers > 0
-    recipe = Recipe(steps, rows, learning_rate, has_repeats, seed, single_pass, head_start)
-    if view.heads.n_layers < 2:
-        recipe = replace(recipe, head_start=0)
+    recipe = Recipe(steps, rows, learning_rate, has_repeats, seed, single_pass)
     check_count("measure_every", measure_every)
     check_count("checkpoint_every", checkpoint_every)
     _check_folder_options(folder, resume=resume, overwrite=overwrite, snapshots=snapshots)
