@@ -55,7 +55,7 @@ def test_the_code_models_are_seed_0_of_the_recipe():
     for depth in range(3):
         config = json.loads((Path(tlc.__file__).parent / "bundled" / f"code-{depth}l" / "config.json").read_text())
         made = config["architecture"] | config["training"] | {"vocab_size": config["architecture"]["d_vocab"]}
-        settings = {name: value for name, value in code_recipe.OPTIONS.items() if not name.endswith("_every")}
+        settings = {name: value for name, value in code_recipe.options(depth).items() if not name.endswith("_every")}
         assert {name: made[name] for name in settings} == settings
         assert (made["n_layers"], made["seed"], made["repeated_tokens"]) == (depth, 0, 0) and "earlier" not in made
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tl_circuits.core.errors import CircuitsError
 
-OPTIONS = {
+_OPTIONS: dict[str, object] = {
     "vocab_size": 1024,
     "n_heads": 4,
     "d_head": 64,
@@ -23,11 +23,21 @@ OPTIONS = {
     "checkpoint_every": 250,
 }
 
+# At the higher rate, the previous-token head can settle in the last layer, where no head can read it.
+_DEEP_LEARNING_RATE = 0.005
+
 # All of them are installed with this package or with TransformerLens.
 PACKAGES = ("torch", "sympy", "networkx", "numpy", "pandas", "datasets", "rich")
 
 # Smaller files are mostly imports, and larger ones mostly tables.
 _FEWEST_BYTES, _MOST_BYTES = 2_000, 60_000
+
+
+def options(n_layers: int) -> dict[str, object]:
+    """The recipe, as options of the `train` command."""
+    if n_layers < 2:
+        return dict(_OPTIONS)
+    return _OPTIONS | {"learning_rate": _DEEP_LEARNING_RATE}
 
 
 def _python_files(package: str) -> list[Path]:

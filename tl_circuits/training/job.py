@@ -83,7 +83,7 @@ def _with_recipe(given: Options) -> Options:
     if "recipe" not in given:
         return given
     check_choice("recipe", given["recipe"], ("code",))
-    settings = dict(code_recipe.OPTIONS)
+    settings = code_recipe.options(given.get("n_layers", 2))
     if "preset" in given:  # The user has chosen another shape.
         settings = {name: value for name, value in settings.items() if name not in _MODEL}
     return settings | given
