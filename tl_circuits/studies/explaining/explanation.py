@@ -17,6 +17,7 @@ from tl_circuits.interventions.patching import patch
 from tl_circuits.paths.trace import trace
 from tl_circuits.results.base import Result
 from tl_circuits.results.effects import Patching
+from tl_circuits.results.scores import Composition
 from tl_circuits.studies.explaining.edges import drawing_order, edge_frame, leading_edges, node_frame
 from tl_circuits.studies.explaining.heads import read_heads
 from tl_circuits.studies.explaining.one_run import Effects, OneRun
@@ -122,7 +123,7 @@ def _panels(run: OneRun, edges: pd.DataFrame, nodes: pd.DataFrame, drawn: pd.Dat
     if view.n_outputs == view.vocabulary.size:
         results["ov_eigenvalues"] = ov_eigenvalues(view.model)
     if chosen[-1].layer > 0:
-        scores = {kind: composition(view.model, kind) for kind in KINDS}
+        scores: dict[str, Composition] = {kind: composition(view.model, kind) for kind in KINDS}
         results |= {f"{kind.lower()}_composition": score for kind, score in scores.items()}
         fed, which = feeders(view, heads, edges, scores), ["head", "feeder", "kind"]
         results["feeders"] = as_table(view, fed, "The heads that feed each", value="effect", unit="logit", names=which)
