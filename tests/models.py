@@ -214,5 +214,5 @@ def wired_induction(host=HOSTS[0], *, fixed_offset=None, copying=1.0):
 
 def sums():
     """Text in which a token depends on both of the two before it, so that a head's skip-trigrams have bugs."""
-    first, second = torch.randint(1, 5, (2, 300), generator=torch.Generator().manual_seed(0))
-    return torch.stack([first, 4 + second, 9 + (first + second) % 4, torch.zeros_like(first)], dim=1).flatten()
+    first, second = torch.randint(1, 9, (2, 1000), generator=torch.Generator().manual_seed(0))
+    return torch.stack([first, 8 + second, 17 + (first + second) % 8, torch.zeros_like(first)], dim=1).flatten()

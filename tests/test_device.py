@@ -91,7 +91,7 @@ ANALYSES = {
     "find_circuit": lambda m, x: tlc.find_circuit(m, x, x.roll(1, 1), target=3),
     "positivity_plane": lambda m, x: tlc.positivity_plane(m, "L0H1"),
     "table_fidelity": lambda m, x: tlc.table_fidelity(m, x),
-    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(m, sums(), sources=[1, 2, 3, 4], k=12, window=1),
+    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(m, sums(), sources=range(1, 9), k=20, window=1),
     "track": lambda m, x: tlc.track({0: m, 5: m}, lambda step: tlc.head_scores(step, "previous_token", x)),
 }
 WITH_OPTIONS = {
@@ -132,9 +132,13 @@ def new_model(device, design="attention-only", n_heads=MANY_HEADS, n_layers=2):
 
 
 @cache
+def shared_model(*options):
+    return new_model(*options)
+
+
 def checked_model(*options):
-    """One that has had its first check, so that a count does not depend on which test came first."""
-    model = new_model(*options)
+    """One whose check is up to date, so that a count does not depend on which test came before."""
+    model = shared_model(*options)
     read(model, length=SHAPE["n_ctx"])
     return model
 

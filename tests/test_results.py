@@ -23,7 +23,7 @@ ANALYSES = {
     "backward bigrams": lambda m, x: tlc.bigrams(m, 3, direction="backward"),
     "skip_trigrams": lambda m, x: tlc.skip_trigrams(m, corpus=TEXT),
     "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(
-        m, sums(), sources=range(1, 5), k=20, min_count=1, window=1
+        m, sums(), sources=range(1, 9), k=20, min_count=1, window=1
     ),
     "ov_eigenvalues": lambda m, x: tlc.ov_eigenvalues(m).positivity,
     "qk_eigenvalues": lambda m, x: tlc.qk_eigenvalues(m, key_via="L0H1").positivity,
