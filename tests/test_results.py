@@ -17,14 +17,13 @@ import tl_circuits as tlc
 from tl_circuits.core.text import visible
 
 TEXT = torch.randint(1, 37, (2000,), generator=torch.Generator().manual_seed(0))
+SUMS = sums()
 
 ANALYSES = {
     "bigrams": lambda m, x: tlc.bigrams(m, corpus=TEXT),
     "backward bigrams": lambda m, x: tlc.bigrams(m, 3, direction="backward"),
     "skip_trigrams": lambda m, x: tlc.skip_trigrams(m, corpus=TEXT),
-    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(
-        m, sums(), sources=range(1, 9), k=20, min_count=1, window=1
-    ),
+    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(m, SUMS, sources=range(1, 9), k=20, min_count=1, window=1),
     "ov_eigenvalues": lambda m, x: tlc.ov_eigenvalues(m).positivity,
     "qk_eigenvalues": lambda m, x: tlc.qk_eigenvalues(m, key_via="L0H1").positivity,
     "ov_eigenvectors": lambda m, x: tlc.ov_eigenvectors(m, "L0H1"),
