@@ -215,4 +215,4 @@ def wired_induction(host=HOSTS[0], *, fixed_offset=None, copying=1.0):
 def sums():
     """Text in which a token depends on both of the two before it, so that a head's skip-trigrams have bugs."""
     first, second = torch.randint(1, 9, (2, 1000), generator=torch.Generator().manual_seed(0))
-    return torch.stack([first, 8 + second, 17 + (first + second) % 8, torch.zeros_like(first)], dim=1).flatten()
+    return torch.stack([first, 8 + second, 29 + (first + second) % 8, torch.zeros_like(first)], dim=1).flatten()

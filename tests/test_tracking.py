@@ -111,7 +111,7 @@ EVERY = ANALYSES | {
     "patch": lambda m, x: tlc.patch(m, x, x.flip(0), target=3),
     "trace": lambda m, x: tlc.trace(m, x, x.flip(0), target=3),
 }
-WITHOUT_A_DIFFERENCE = {"induction_circuit", "ov_eigenvectors"}
+WITHOUT_A_DIFFERENCE = {"skip_trigram_bugs", "induction_circuit", "ov_eigenvectors"}
 
 
 @pytest.fixture(scope="module")
