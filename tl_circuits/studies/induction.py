@@ -24,7 +24,7 @@ from tl_circuits.host.view import View
 from tl_circuits.results.findings import InductionCircuit, PositivityPlane
 from tl_circuits.results.tables import Table, columns_of
 from tl_circuits.studies.induction_evidence import SHORTEST_CONTEXT, Evidence, Measured, Removal
-from tl_circuits.weights.eigenvalues import matching_positivity
+from tl_circuits.weights.eigenvalues import matching_positivity, qk_eigenvalues
 from tl_circuits.weights.omissions import OF_OV, OF_QK, left_out
 
 MANY_HEADS = 32  # With more than this, ablating each head on its own takes minutes.
@@ -288,7 +288,8 @@ def plane_from(evidence: Evidence, key_via: HeadLike | None = None) -> Positivit
         best = int(evidence.previous_token.tensor[:-1].argmax())
         key_via = divmod(best, view.heads.n_heads)
     via = view.heads.one(key_via)
-    qk, ov = evidence.matching(via), evidence.copying
+    qk = qk_eigenvalues(evidence.view.model, key_via=via, embedding=evidence.embedding)
+    ov = evidence.copying
     frame = qk.positivity.df.merge(ov.positivity.df, on=["layer", "head"])
     frame.columns = ["layer", "head", "qk_positivity", "ov_positivity"]
     frame["corner"] = frame[["qk_positivity", "ov_positivity"]].min(axis=1)

@@ -22,7 +22,7 @@ from tl_circuits.interventions.sweeper import Case, Sweeper
 from tl_circuits.results.scores import Composition, Scores
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.weights.composition import composition
-from tl_circuits.weights.eigenvalues import ov_eigenvalues, qk_eigenvalues
+from tl_circuits.weights.eigenvalues import ov_eigenvalues
 
 SHORTEST_CONTEXT = 7  # A start token, and two copies of three tokens.
 
@@ -45,7 +45,6 @@ class Evidence:
 
     def __init__(self, view: View, *, seed: int = 0, cache: Any = None, embedding: Any = "auto") -> None:
         self.view, self.seed, self.cache, self.embedding = view, seed, cache, embedding
-        self._matching: dict[Head, Spectrum] = {}
 
     @cached_property
     def run(self) -> Run:
@@ -79,11 +78,6 @@ class Evidence:
     @cached_property
     def k_composition(self) -> Composition:
         return composition(self.view.model, "K", seed=self.seed)
-
-    def matching(self, key_via: Head) -> Spectrum:
-        if key_via not in self._matching:
-            self._matching[key_via] = qk_eigenvalues(self.view.model, key_via=key_via, embedding=self.embedding)
-        return self._matching[key_via]
 
     def _case(self, removal: Removal) -> Case:
         if removal.kind:
