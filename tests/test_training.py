@@ -56,8 +56,9 @@ def test_the_fused_pass_equals_the_hosts(norm, positions):
     differ(network(Examples.of(tokens.flip(1))), real)
 
 
-def test_bfloat16_gradients_are_near_float32s():
-    model = random_model(dtype=torch.float32)
+@pytest.mark.parametrize("d_head", [5, 64])  # A CPU attends in float32 with narrow heads.
+def test_bfloat16_gradients_are_near_float32s(d_head):
+    model = random_model(dtype=torch.float32, d_head=d_head)
     rounded, exact = networks = [network_of(model, bfloat16=flag) for flag in (True, False)]
     close(*(network(Examples.of(random_tokens(model))) for network in networks), 0.02)
     for network in networks:

@@ -6,12 +6,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from tl_circuits.core.architecture import Architecture, Weights
 from tl_circuits.core.devices import working_dtype
 from tl_circuits.training.examples import Examples
+
+ByHead = Float[Tensor, "batch head seq d_head"]
+
+_WIDE_HEAD = 64
 
 
 class _UnembeddedLoss(torch.autograd.Function):
@@ -49,6 +53,16 @@ class _UnembeddedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x_grad, W_grad = ctx.saved_tensors
         return x_grad * (grad / len(x_grad)), W_grad * (grad / len(x_grad)), None, None, None
+
+
+def _mixed_values(q: ByHead, k: ByHead, v: ByHead, seen: Bool[Tensor, "n seq"] | None, divisor: float) -> ByHead:
+    """The values, averaged by attention. Each position sees those that `seen` marks, or else itself and all before."""
+    # On a CPU, PyTorch's attention is up to four times slower in bfloat16 than in float32, unless the heads are wide.
+    widens = q.device.type == "cpu" and q.dtype == torch.bfloat16 and q.shape[-1] < _WIDE_HEAD
+    if widens:
+        with torch.autocast("cpu", enabled=False):
+            return _mixed_values(q.float(), k.float(), v.float(), seen, divisor)
+    return F.scaled_dot_product_attention(q, k, v, seen, is_causal=seen is None, scale=1 / divisor)
 
 
 def _as_matrix(name: str, weight: Tensor) -> Tensor:
@@ -106,7 +120,7 @@ class Network(nn.Module):
     def _map(self, prefix: str, kind: str, x: Tensor) -> Tensor:
         return F.linear(x, self.matrices[f"{prefix}.W_{kind}"].T, self.biases.get(f"{prefix}.b_{kind}"))
 
-    def _heads(self, prefix: str, kind: str, x: Tensor) -> Float[Tensor, "batch head seq d_head"]:
+    def _heads(self, prefix: str, kind: str, x: Tensor) -> ByHead:
         return self._map(prefix, kind, x).unflatten(-1, (-1, self.architecture.d_head)).transpose(1, 2)
 
     def _attend(self, prefix: str, x: Tensor, places: Int[Tensor, " n"] | None) -> Tensor:
@@ -123,7 +137,7 @@ class Network(nn.Module):
         if shape.shared_heads < shape.n_heads:
             k, v = (part.repeat_interleave(shape.n_heads // shape.shared_heads, dim=1) for part in (k, v))
         seen = None if places is None else torch.arange(x.shape[1], device=x.device) <= places[:, None]
-        z = F.scaled_dot_product_attention(q, k, v, seen, is_causal=places is None, scale=1 / shape.divisor)
+        z = _mixed_values(q, k, v, seen, shape.divisor)
         return self._map(prefix, "O", z.transpose(1, 2).flatten(2))
 
     def final(
