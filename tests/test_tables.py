@@ -88,7 +88,8 @@ def test_skip_trigrams_are_the_dense_ranking():
 
 
 @pytest.mark.parametrize("kind", ["random", "ill-conditioned", "rank one", "one column", "dead", "leaning", "one row"])
-def test_pruning_finds_the_same_sources(kind):
+@pytest.mark.parametrize("screen", [False, True])
+def test_pruning_finds_the_same_sources(kind, screen):
     random = torch.Generator().manual_seed(0)
 
     def factor():
@@ -106,13 +107,30 @@ def test_pruning_finds_the_same_sources(kind):
         "one row": Product(rows[:1].expand_as(rows), columns),
     }[kind]
     maxima = [(p.rows.double() @ p.columns.double().T).amax(1).clamp(min=0) for p in (first, second)]
-    bounds = Bounds(first)
-    bounds.visit(slice(None), 0, 1 / 4500)  # So few that the ceiling has to do the work.
+    bounds = Bounds(first, screen=screen)
+    bounds.visit(torch.arange(4500), 0, 1 / 4500)  # So few that the ceiling has to do the work.
     assert (bounds.floor <= maxima[0] + 1e-4).all() and (bounds.ceiling >= maxima[0] - 1e-4).all()
     best = (maxima[0] * maxima[1] * weights).argsort(descending=True, stable=True)[:12]
-    assert best_rows(first, second, weights, 12).tolist() == best.tolist()
+    assert best_rows(first, second, weights, 12, screen=screen).tolist() == best.tolist()
     if kind == "random":
         differ(bounds.floor, maxima[0])
+
+
+def test_screening_ranks_sources_that_bfloat16_cannot_tell_apart(monkeypatch):
+    random = torch.Generator().manual_seed(0)
+    rows = torch.randn(8, generator=random) + 0.003 * torch.randn(4500, 8, generator=random)
+    product, weights = Product(rows, torch.randn(4500, 8, generator=random)), torch.ones(4500)
+    maxima = (rows.double() @ product.columns.double().T).amax(1)
+    assert best_rows(product, product, weights, 5, screen=True).tolist() == maxima.topk(5).indices.tolist()
+
+    def bounds_hold():
+        bounds = Bounds(product, screen=True)
+        bounds.visit(torch.arange(4500), 0, 1)
+        return (bounds.floor <= maxima).all() and (maxima <= bounds.ceiling).all()
+
+    assert bounds_hold()
+    monkeypatch.setattr("tl_circuits.core.rough.RELATIVE_ERROR", 0)
+    assert not bounds_hold()
 
 
 def test_a_ceiling_is_reached_when_a_row_points_at_a_column():
@@ -120,7 +138,7 @@ def test_a_ceiling_is_reached_when_a_row_points_at_a_column():
     angles = torch.arange(3600) * (2 * math.pi / 3600)
     circle = torch.stack([angles.cos(), angles.sin()], 1)
     bounds = Bounds(Product(3 * circle, circle))
-    bounds.visit(slice(None), 0, 0)
+    bounds.visit(torch.arange(3600), 0, 0)
     assert (bounds.ceiling >= 3).all() and (bounds.ceiling < 3.01).all()
 
 

@@ -54,6 +54,8 @@ class Norm:
 
     def bare(self, x: Stream) -> Stream:
         """The norm without its gain and bias."""
+        if self.centres and self.eps is not None:
+            return F.layer_norm(x, x.shape[-1:], eps=self.eps)  # The same, in one pass over `x`.
         return self.centred(x) / self.scale(x)
 
     def linear(self, x: Stream) -> Stream:

@@ -2,7 +2,8 @@
 
 Each product's columns are visited in stages, the most promising first. What a row has met so far is a floor under
 its maximum, and Cauchy-Schwarz puts a ceiling on what the other columns could give it. A row is dropped as soon as
-its ceiling is below the scores already found. So the answer is the one that the whole products give.
+its ceiling is below the scores already found. The few that are left are multiplied out, so the answer is the one that
+the whole products give.
 """
 
 from dataclasses import dataclass
@@ -12,15 +13,17 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_circuits.core import rough
 from tl_circuits.core.topk import row_maxima
 
 _SMALL = 2**24  # Entries of a product that is quicker to compute than to bound.
-_STAGES = [n / 128 for n in (1, 2, 4, 6, 9, 13, 18, 24, 32, 42, 54, 68, 84, 104, 128)]  # Shares of the columns.
+# The share of the columns that is visited by the end of each stage.
+_STAGES = [n / 128 for n in (1, 2, 3, 4, 6, 8, 10, 12, 15, 18, 21, 24, 28, 32, 37, 42, 48, 54, 62, 72, 84, 104, 128)]
 _SAMPLE = 4096  # Vectors enough to choose a basis from.
 _LEADERS = 16  # For each row that is wanted, how many are multiplied out early.
 _ROUNDING = 1e-3
 
-Chosen = Int[Tensor, " n"] | slice
+Chosen = Int[Tensor, " n"]
 Vectors = Float[Tensor, "n rank"]
 Square = Float[Tensor, "rank rank"]
 
@@ -32,9 +35,9 @@ class Product:
     rows: Float[Tensor, "rows rank"]
     columns: Float[Tensor, "columns rank"]
 
-    def maxima(self, chosen: Chosen = slice(None)) -> Float[Tensor, " n"]:
+    def maxima(self, chosen: Chosen) -> Float[Tensor, " n"]:
         """Each chosen row's largest entry, floored at 0 so that two negative maxima don't make a positive score."""
-        return row_maxima(self.rows[chosen], self.columns).clamp(min=0)
+        return row_maxima(self.rows[chosen], self.columns)
 
 
 def _sample(vectors: Vectors) -> Vectors:
@@ -64,7 +67,7 @@ def _lengths_and_leans(
 ) -> tuple[Float[Tensor, " n"], Float[Tensor, " n"]]:
     """Each vector's length in this basis, and its product with `lean`. The basis may need float64."""
     lengths, products = [], []
-    for part in vectors.split(1024):
+    for part in vectors.split(4096):
         moved = (part.double() - origin) @ basis
         lengths.append(moved.norm(dim=1))
         products.append(moved @ lean)
@@ -72,15 +75,16 @@ def _lengths_and_leans(
 
 
 class Bounds:
-    """A `floor` and a `ceiling` on each of a product's `maxima`, which meet once every column is visited.
+    """A `floor` and a `ceiling` on each of a product's `maxima`, which close in as its columns are visited.
 
     A row's product with a column is its product with the mean column (`middle`), plus that with the rest, `b`.
     Rows tend to lean one way, so each is written as `reach * (lean + u)`, where `u` has length 1. Its product with
     `b` is then at most `reach * (lean . b + norm(b))`, and the second factor is the column's `promise`.
+
+    `screen` forces the visits into bfloat16, or out of it. The bounds then allow for its rounding.
     """
 
-    def __init__(self, product: Product) -> None:
-        self.rows = product.rows
+    def __init__(self, product: Product, *, screen: bool | None = None) -> None:
         mean_column = product.columns.mean(0)
         some_rows, some_columns = _sample(product.rows), _sample(product.columns) - mean_column
         # `lean` will account for most of the rows' mean, so the basis is fitted to what is left.
@@ -95,55 +99,86 @@ class Bounds:
         lengths, along = _lengths_and_leans(product.rows, 0, row_basis, lean)
         room = 1 - lean @ lean
         reach = ((along.square() + room * lengths.square()).sqrt() - along) / room
-        self.reach = reach.to(self.rows)
+        self.reach = reach.to(product.rows)
 
         lengths, along = _lengths_and_leans(product.columns, mean_column, column_basis, lean)
-        self.promise, order = (along + lengths).to(self.rows).sort(descending=True)
-        self.columns = product.columns.index_select(0, order)
+        self.promise, order = (along + lengths).to(product.rows).sort(descending=True)
+        self.middle = product.rows @ mean_column
 
-        self.middle = self.rows @ mean_column
-        self.floor = torch.zeros_like(self.middle)
-        self.ceiling = torch.full_like(self.middle, torch.inf)
+        is_rough = rough.is_used_for(product.rows, screen)
+        dtype = torch.bfloat16 if is_rough else product.rows.dtype
+        self._rows = product.rows.to(dtype)
+        self._columns = product.columns.to(dtype).index_select(0, order)
+        self._error = torch.zeros_like(self.middle)
+        if is_rough:
+            longest_column = product.columns.norm(dim=1).max()
+            self._error = rough.RELATIVE_ERROR * product.rows.norm(dim=1) * longest_column + rough.ABSOLUTE_ERROR
+
+        self._found = torch.zeros_like(self.middle)  # The best among the visited columns, to within `_error`.
+        self._unvisited = torch.full_like(self.middle, torch.inf)  # The most that any other could give.
+
+    @property
+    def floor(self) -> Float[Tensor, " rows"]:
+        return (self._found - self._error).clamp(min=0)
+
+    @property
+    def ceiling(self) -> Float[Tensor, " rows"]:
+        return torch.maximum(self._found + self._error, self._unvisited)
 
     def visit(self, alive: Chosen, start: float, stop: float) -> None:
-        """Multiply these rows by the columns between these two shares."""
-        first, last = (round(share * len(self.columns)) for share in (start, stop))
-        found = row_maxima(self.rows[alive], self.columns[first:last])
-        floor = self.floor[alive].maximum(found)
-        self.floor[alive] = self.ceiling[alive] = floor
-        if last < len(self.columns):
-            middle, rest = self.middle[alive], self.reach[alive] * self.promise[last]
+        """Multiply these rows by the columns between these two shares. A row that can gain no more is skipped."""
+        can_gain = self._unvisited[alive] > self._found[alive] + self._error[alive]
+        chosen = alive[can_gain]
+        first, last = (round(share * len(self._columns)) for share in (start, stop))
+        found = row_maxima(self._rows.index_select(0, chosen), self._columns[first:last])
+        self._found[chosen] = torch.maximum(self._found[chosen], found)
+        if last == len(self._columns):
+            self._unvisited[chosen] = 0
+        else:
+            middle, rest = self.middle[chosen], self.reach[chosen] * self.promise[last]
             allowance = _ROUNDING * (middle.abs() + rest)
-            self.ceiling[alive] = floor.maximum(middle + rest + allowance)
+            self._unvisited[chosen] = middle + rest + allowance
 
 
-def _pruned_scores(first: Product, second: Product, weights: Float[Tensor, " rows"], n: int) -> Float[Tensor, " rows"]:
-    """Exact for the `n` best rows, and too low for those that were dropped."""
-    a, b = Bounds(first), Bounds(second)
+def _scores(first: Product, second: Product, weights: Float[Tensor, " rows"], chosen: Chosen) -> Float[Tensor, " n"]:
+    return first.maxima(chosen) * second.maxima(chosen) * weights[chosen]
+
+
+def _contenders(
+    first: Product, second: Product, weights: Float[Tensor, " rows"], n: int, screen: bool | None
+) -> Chosen:
+    """The rows that may be among the `n` best, in rising order."""
+    a, b = Bounds(first, screen=screen), Bounds(second, screen=screen)
     alive = torch.arange(len(weights), device=weights.device)
     a.visit(alive, 0, _STAGES[0])
     b.visit(alive, 0, _STAGES[0])
 
     # At least `n` rows are known to score `bar`. A few likely ones, multiplied out, set it high from the start.
     leaders = (a.floor * b.floor * weights).topk(_LEADERS * n).indices
-    bar = (first.maxima(leaders) * second.maxima(leaders) * weights[leaders]).topk(n).values[-1]
+    bar = _scores(first, second, weights, leaders).topk(n).values[-1]
+
+    def still_alive() -> Chosen:
+        ceilings = a.ceiling * b.ceiling * weights
+        return alive[ceilings[alive] >= bar * (1 - _ROUNDING)]
+
     for start, stop in pairwise(_STAGES):
         for bounds in (a, b):
-            ceilings = (a.ceiling * b.ceiling * weights)[alive]
-            alive = alive[ceilings >= bar * (1 - _ROUNDING)]
-            is_unsettled = bounds.ceiling[alive] > bounds.floor[alive]
-            bounds.visit(alive[is_unsettled], start, stop)
+            alive = still_alive()
+            bounds.visit(alive, start, stop)
         floors = a.floor * b.floor * weights
         bar = bar.maximum(floors.topk(n).values[-1])
-    return floors
+    return still_alive()
 
 
-def best_rows(first: Product, second: Product, weights: Float[Tensor, " rows"], n: int) -> Int[Tensor, " n"]:
-    """The `n` best rows, best first."""
+def best_rows(
+    first: Product, second: Product, weights: Float[Tensor, " rows"], n: int, *, screen: bool | None = None
+) -> Int[Tensor, " n"]:
+    """The `n` best rows, best first. `screen` is as in `Bounds`."""
     n_rows, n_columns = len(weights), max(len(first.columns), len(second.columns))
     is_large = n_rows > 4 * _LEADERS * n and n_rows * n_columns > _SMALL
     if is_large and weights.device.type == "cpu":  # Pruning would make a GPU wait for the CPU at every stage.
-        scores = _pruned_scores(first, second, weights, n)
+        rows = _contenders(first, second, weights, n, screen)
     else:
-        scores = first.maxima() * second.maxima() * weights
-    return scores.argsort(descending=True, stable=True)[:n]
+        rows = torch.arange(n_rows, device=weights.device)
+    ranking = _scores(first, second, weights, rows).argsort(descending=True, stable=True)
+    return rows[ranking[:n]]

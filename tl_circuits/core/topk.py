@@ -10,17 +10,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from tl_circuits.core.devices import has_fast_bfloat16, tiles
+from tl_circuits.core import rough
+from tl_circuits.core.devices import tiles
 from tl_circuits.core.progress import progress
 
 _BLOCK = 16  # Columns in a block.
 _GROUP = 16  # Blocks in a group. The best blocks are found by the same argument, one level up.
-
-# Rounding to bfloat16 errs by at most u = 2^-8, once for each factor and once for the sum. With
-# Cauchy-Schwarz an entry errs by at most ((1 + u)^3 - 1) |a| |b|, under 3.02 u |a| |b|. The rest of the
-# allowance covers float32 accumulation up to rank 4,096, in the screening and in the rescoring.
-_BFLOAT16_ERROR = 3.25 * 2**-8
-_SCREENED_RANK = 4096
 
 Rows = Float[Tensor, "rows rank"]
 Columns = Float[Tensor, "columns rank"]
@@ -96,15 +91,15 @@ class _Screen:
         self.exact = exact
         self.coarse = _Blocks(exact.columns[: exact.width].bfloat16(), n_rows)
         longest_column = exact.columns.norm(dim=1).view(-1, _BLOCK).amax(1, keepdim=True)
-        self.block_error = longest_column * _BFLOAT16_ERROR  # For a row of length 1.
+        self.block_error = longest_column * rough.RELATIVE_ERROR  # For a row of length 1.
 
     def top(self, rows: Rows, k: int) -> tuple[Top, Bool[Tensor, " rows"]]:
         rough_maxima = self.coarse.maxima(rows.bfloat16()).float()
         ceilings = rough_maxima.addcmul_(self.block_error, rows.norm(dim=1))
         bounds, blocks = _best_blocks(ceilings, 2 * k + 4)  # With some to spare, most rows can be proved right.
         values, ids = self.exact.rescore(rows, blocks, k)
-        # No block left out can hold more than the lowest ceiling taken. Tiny numbers may be flushed to 0.
-        return (values, ids), values[:, -1] >= bounds[:, -1] + 2**-100
+        # No block left out can hold more than the lowest ceiling taken.
+        return (values, ids), values[:, -1] >= bounds[:, -1] + rough.ABSOLUTE_ERROR
 
 
 def top_k(rows: Rows, columns: Columns, k: int, *, screen: bool | None = None) -> Top:
@@ -120,9 +115,7 @@ def top_k(rows: Rows, columns: Columns, k: int, *, screen: bool | None = None) -
         return values, ids
 
     exact = _Blocks(columns, step)
-    if screen is None:
-        screen = rows.device.type == "cpu" and has_fast_bfloat16(rows.device)
-    if not (screen and rows.dtype == torch.float32 and rank <= _SCREENED_RANK):
+    if not rough.is_used_for(rows, screen):
         for part in parts:
             values[part], ids[part] = exact.top(rows[part], k)
         return values, ids
@@ -138,17 +131,19 @@ def top_k(rows: Rows, columns: Columns, k: int, *, screen: bool | None = None) -
 
 
 def row_maxima(rows: Rows, columns: Columns) -> Float[Tensor, " rows"]:
-    """`(rows @ columns.T).amax(1)`, or minus infinity where there are no columns."""
-    maxima = rows.new_full((len(rows),), -torch.inf)
+    """Each row's largest entry in `rows @ columns.T`, or 0 if none is positive."""
+    maxima = rows.new_zeros(len(rows))
     if len(rows) == 0 or len(columns) == 0:
         return maxima
     row_step, column_step = _tile(rows.device)
     pieces = columns.split(column_step)
     row_step *= column_step // len(pieces[0])  # With few columns, a tile has room for more rows.
+    if rows.dtype == torch.bfloat16:
+        row_step *= 2  # And so it has with smaller numbers.
     scratch = rows.new_empty(len(pieces[0]) * min(len(rows), row_step))
     for part, best in zip(rows.split(row_step), maxima.split(row_step), strict=True):
         for piece in pieces:
             product = scratch[: len(piece) * len(part)].view(len(piece), len(part))
             torch.mm(piece, part.T, out=product)
-            torch.maximum(best, product.amax(0), out=best)
+            torch.maximum(best, rough.positive_maxima(product), out=best)
     return maxima
