@@ -13,11 +13,14 @@ import tl_circuits as tlc
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PUBLISHED_EXAMPLE = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)  # These download GPT-2.
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=lambda p: p.name
-)
+def pages_with(example):
+    return [page for page in PAGES if example.search(page.read_text("utf-8"))]
+
+
+@pytest.mark.parametrize("page", pages_with(EXAMPLE), ids=lambda p: p.name)
 def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -26,10 +29,12 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.download
-def test_the_readmes_code_for_a_published_model_runs():
+@pytest.mark.parametrize("page", pages_with(PUBLISHED_EXAMPLE), ids=lambda p: p.name)
+def test_the_code_for_a_published_model_runs(page, tmp_path, monkeypatch):
     skip_if_offline("gpt2")
+    monkeypatch.chdir(tmp_path)
     names = {"tlc": tlc}
-    exec(re.search(r"^```py\n(.*?)^```", PAGES[0].read_text("utf-8"), re.MULTILINE | re.DOTALL)[1], names)
+    exec("\n".join(PUBLISHED_EXAMPLE.findall(page.read_text("utf-8"))), names)
     assert names["gpt2"].cfg.n_layers == 12
 
 

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+from typing import Any
 
 import pytest
 
@@ -26,7 +27,8 @@ def test_an_editor_knows_the_model_the_options_and_the_result(name):
     for parameter in signature.parameters.values():
         if parameter.name == "model":
             assert parameter.annotation is tlc.Model
-        if isinstance(parameter.default, str) or parameter.name == "kind":
+        assert parameter.annotation is not Any or parameter.kind is parameter.VAR_KEYWORD, parameter.name
+        if isinstance(parameter.default, str) or parameter.name in ("kind", "dtype"):
             assert "Literal" in str(parameter.annotation), parameter.name
     returned = signature.return_annotation
     assert str(returned) != "typing.Any"

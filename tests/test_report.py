@@ -26,6 +26,16 @@ def run_cli(monkeypatch, capsys, *arguments):
     return exit.value.code, *capsys.readouterr()
 
 
+def test_a_command_tells_once_what_it_guessed_of_a_corpus(tmp_path, monkeypatch, capsys, recwarn):
+    (tmp_path / "old.txt").write_text("Un café, une crêpe. " * 20, encoding="cp1252")
+    monkeypatch.chdir(tmp_path)
+    code, _, err = run_cli(monkeypatch, capsys, "report", "mini-0l", "--text", "old.txt")
+    assert code == 0 and err.count("is not UTF-8") == 1
+    assert not any("UTF-8" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match="is not UTF-8"):
+        tlc.read_corpus("old.txt", tokenizer="mini-0l")
+
+
 def test_the_report_of_a_users_text(tmp_path, monkeypatch, capsys, mini_2l, circuit):
     (tmp_path / "notes.txt").write_text("The quick brown fox jumps over the lazy dog. " * 20, encoding="utf-16")
     monkeypatch.chdir(tmp_path)

@@ -3,12 +3,12 @@
 Only the names listed here are public. Each is imported on first use, so that importing the package is quick.
 """
 
+import typing as _typing
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from tl_circuits._api import *  # noqa: F403
 else:
 

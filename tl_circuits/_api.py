@@ -45,7 +45,8 @@ from tl_circuits.results.tracked import Tracked
 from tl_circuits.studies.bugs import skip_trigram_bugs
 from tl_circuits.studies.circuit import find_circuit
 from tl_circuits.studies.fidelity import table_fidelity
-from tl_circuits.studies.induction import induction_circuit, positivity_plane
+from tl_circuits.studies.induction import induction_circuit
+from tl_circuits.studies.plane import positivity_plane
 from tl_circuits.studies.reproduce import reproduce
 from tl_circuits.training.tracking import track
 from tl_circuits.training.trainer import train

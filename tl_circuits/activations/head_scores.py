@@ -5,7 +5,7 @@ perfect head scores 1.
 """
 
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from jaxtyping import Bool, Float
@@ -20,7 +20,7 @@ from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.hooks import hook_name
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.support import read
 from tl_circuits.results.scores import Scores, head_axis
 
@@ -59,7 +59,7 @@ def head_scores(
     *,
     positions: Positions | None = None,
     start_token: Token | None = None,
-    cache: Any = None,
+    cache: ActivationCache | None = None,
     seed: int = 0,
 ) -> Scores:
     """Which heads are induction heads, previous-token heads or duplicate-token heads, by where they attend.

@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_circuits.activations.probes import copies, repeated_tokens
+from tl_circuits.activations.probes import copies
 from tl_circuits.activations.scored import scored_predictions
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.positions import Positions
@@ -16,7 +16,7 @@ from tl_circuits.core.statistics import TokenMean
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.checks import refuse_unless_close
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read
 from tl_circuits.results.findings import InContextScore
@@ -74,7 +74,7 @@ def in_context_score(
     early: Window | None = None,
     late: Window | None = None,
     positions: Positions | None = None,
-    cache: Any = None,
+    cache: ActivationCache | None = None,
 ) -> InContextScore:
     """How much better a model predicts late in its context than early.
 
@@ -145,9 +145,8 @@ def in_context_score(
     )
 
 
-def copy_losses(model: Model) -> tuple[float, float]:
-    """The loss on the first and on the second copy of `repeated_tokens(model)`."""
-    probe = repeated_tokens(model)
+def copy_losses(model: Model, probe: Int[Tensor, "batch seq"]) -> tuple[float, float]:
+    """The loss on the first and on the second copy, in rows that are laid out as `repeated_tokens` does."""
     losses = in_context_score(model, probe, positions=slice(None)).tensor
     in_first, in_second = copies(probe)
     return float(losses[in_first[0]].mean()), float(losses[in_second[0]].mean())

@@ -22,7 +22,7 @@ from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.checks import projection_gap, refuse_unless_close
 from tl_circuits.host.hooks import hook_name
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
@@ -117,7 +117,12 @@ def _check_fits(run: Run, chains: list[Chain], weighted: bool) -> None:
 
 @analysis
 def attention(
-    model: Model, input: Input, *, heads: HeadsLike | None = None, weighted: bool = True, cache: Any = None
+    model: Model,
+    input: Input,
+    *,
+    heads: HeadsLike | None = None,
+    weighted: bool = True,
+    cache: ActivationCache | None = None,
 ) -> AttentionView:
     """Where each head attends on an input. A notebook shows the result as an interactive picture.
 

@@ -1,7 +1,6 @@
 """Random tokens, repeated: text on which only induction can help."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
@@ -15,7 +14,7 @@ from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.frequencies import ordinary_tokens
 from tl_circuits.host.hooks import EMBED
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.view import View
 
@@ -75,7 +74,9 @@ def copies(probe: Int[Tensor, "batch seq"]) -> tuple[Bool[Tensor, "batch seq-1"]
     return in_first, in_second
 
 
-def run_or_probe(view: View, input: Input | None, cache: Any = None, *, seed: int = 0, min_length: int = 1) -> Run:
+def run_or_probe(
+    view: View, input: Input | None, cache: ActivationCache | None = None, *, seed: int = 0, min_length: int = 1
+) -> Run:
     """A run on the user's input or, lacking one, on `repeated_tokens`."""
     if input is None:
         if cache is not None and EMBED not in cache:

@@ -7,7 +7,7 @@ import typer
 
 from tl_circuits.cli import pages, reproducing, training
 from tl_circuits.cli.common import say
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, CorpusWarning
 from tl_circuits.core.text import printable
 
 _app = typer.Typer(
@@ -25,7 +25,9 @@ for _command in (*pages.COMMANDS, training.train, reproducing.reproduce):
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Note: {printable(str(message))}\n"
     try:
-        _app(prog_name="tl-circuits")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CorpusWarning)  # Each command prints its corpus, with these notes.
+            _app(prog_name="tl-circuits")
     except (CircuitsError, OSError) as error:
         say(f"Error: {error}", error=True)
         sys.exit(2)

@@ -37,6 +37,12 @@ def check_outputs(outputs: list[Path], text: Path | None) -> None:
             check_writable(path.resolve().parent)
 
 
+def load_model(name: str, device: str | None, dtype: str | None) -> Any:
+    from tl_circuits.core.devices import choose_dtype
+
+    return tlc.load(name, device=device, dtype=None if dtype is None else choose_dtype(dtype))
+
+
 def tell_read(corpus: Any) -> None:
     say(f"Read {corpus!r}", error=True)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import tl_circuits as tlc
-from tl_circuits.cli.common import Column, Device, Dtype, Header, Split, check_outputs, read_text, say
+from tl_circuits.cli.common import Column, Device, Dtype, Header, Split, check_outputs, load_model, read_text, say
 from tl_circuits.core.atomic import write_file
 from tl_circuits.core.errors import CircuitsError
 
@@ -29,7 +29,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page of a model's circuits."""
     check_outputs([output, *([json] if json else [])], text)
-    loaded = tlc.load(model, device=device, dtype=dtype)
+    loaded = load_model(model, device, dtype)
     page = tlc.report(loaded, read_text(text, loaded, column, split, header) if text else None)
     _write(page, output, json)
 
@@ -49,7 +49,7 @@ def explain(
     from tl_circuits.host.tokenizer import tokenizer_of  # It is slow to import, and --help should be quick.
 
     check_outputs([output, *([json] if json else [])], None)
-    loaded = tlc.load(model, device=device, dtype=dtype)
+    loaded = load_model(model, device, dtype)
     if tokenizer_of(loaded) is not None:
         page = tlc.explain(loaded, prompt, corrupt=corrupt, target=target, versus=versus)
     else:

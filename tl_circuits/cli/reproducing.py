@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import tl_circuits as tlc
-from tl_circuits.cli.common import Column, Device, Dtype, Header, Split, read_text, say, tell_read
+from tl_circuits.cli.common import Column, Device, Dtype, Header, Split, load_model, read_text, say, tell_read
 from tl_circuits.core.errors import CircuitsError
 
 _DEPTHS = (0, 1, 2)
@@ -79,11 +79,11 @@ def reproduce(
         if dtype is not None:
             choose_dtype(dtype)
         if text is not None:
-            tlc.read_corpus(text, tokenizer="code-0l", column=column, split=split, header=header is not False)
+            read_text(text, "code-0l", column, split, header)
         models = _train_three(train, settings, device)
     family = "code" if code else "mini"
     names = models or [f"{family}-{depth}l" for depth in _DEPTHS]
-    loaded = [tlc.load(name, device=device, dtype=dtype) for name in names]
+    loaded = [load_model(name, device, dtype) for name in names]
     result = tlc.reproduce(loaded, corpus=read_text(text, loaded[0], column, split, header))
     say(repr(result))
     if not result:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal, get_args
 
 import psutil
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count, first_line
 
 CPU = torch.device("cpu")
+
+DtypeName = Literal["float32", "float64", "float16", "bfloat16"]
 
 CPU_TILE, GPU_TILE = 2**21, 2**25  # How many numbers are worked on at a time.
 
@@ -29,7 +32,7 @@ def choose_device(device: str | torch.device | None) -> torch.device:
 
 def choose_dtype(dtype: str | torch.dtype) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
-    check_choice("dtype", name, ("float32", "float64", "float16", "bfloat16"))
+    check_choice("dtype", name, get_args(DtypeName))
     return getattr(torch, name)
 
 

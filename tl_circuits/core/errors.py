@@ -1,4 +1,4 @@
-"""The one exception that users catch, and the checks of plain arguments."""
+"""The one exception that users catch, the one warning, and the checks of plain arguments."""
 
 from collections.abc import Collection
 from numbers import Integral
@@ -16,6 +16,10 @@ class CircuitsError(ValueError):
         ...     print(error)
         Unknown head L3H0: this model has heads L0H0 to L0H7.
     """
+
+
+class CorpusWarning(UserWarning):
+    """Something in a corpus was skipped or guessed. The corpus's `notes` say so too."""
 
 
 def first_line(error: Exception) -> str:

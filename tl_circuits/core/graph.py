@@ -164,6 +164,9 @@ class Wiring:
     def feeds(self, source: Node, target: Node) -> bool:
         return self.depth(source) < self.depth(target)
 
+    def feeds_all(self, source: Node, readers: Iterable[Reader]) -> bool:
+        return all(self.feeds(source, reader.node) for reader in readers)
+
     def of_layer(self, layer: int) -> list[Node]:
         heads: list[Node] = [Head(layer, head) for head in range(self.heads.n_heads)]
         return [*heads, Mlp(layer)] if self.has_mlps else heads

@@ -1,25 +1,28 @@
 """`read_corpus`: from a user's source to a `Corpus`."""
 
+import os
 import tempfile
 import warnings
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import IO, Any
 
+import pyarrow as pa
 import torch
 
 from tl_circuits.core.corpus import Corpus
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, CorpusWarning
 from tl_circuits.corpora.documents import Documents
 from tl_circuits.corpora.notes import some
 from tl_circuits.corpora.store import Store
 from tl_circuits.corpora.tokenising import opens_with_ids, tokenise, train_tokenizer
-from tl_circuits.host.tokenizer import own_tokenizer
+from tl_circuits.host.tokenizer import TokenizerSource, own_tokenizer
 
 
 def read_corpus(
-    source: Any = None,
+    source: str | os.PathLike[str] | Iterable[Any] | pa.Table | None = None,
     *,
-    tokenizer: Any = None,
+    tokenizer: TokenizerSource | None = None,
     column: str | int | None = None,
     vocab_size: int = 4096,
     split: str | None = None,
@@ -69,7 +72,7 @@ def read_corpus(
     if tokenizer is None and store.n_documents > 1:
         notes.warn("With no tokenizer to name a start token, id 0 was put between documents. Pass tokenizer=.")
     if notes.warnings:
-        warnings.warn(some(list(notes.warnings), "\n"), stacklevel=2)
+        warnings.warn(some(list(notes.warnings), "\n"), CorpusWarning, stacklevel=2)
     warnings_first = tuple(notes.warnings | notes.everything)
     return Corpus(torch.from_numpy(tokens), tokenizer, warnings_first, starts, tuple(documents.sources))
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
+    from transformer_lens import ActivationCache as ActivationCache
     from transformer_lens import FactoredMatrix, HookedTransformer, HookedTransformerConfig
     from transformer_lens.config import TransformerBridgeConfig
     from transformer_lens.model_bridge import TransformerBridge
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 else:
     Model = nn.Module  # No version of TransformerLens has a base class for both.
-    Config = Tokenizer = object
+    ActivationCache = Config = Tokenizer = object
 
     @runtime_checkable
     class CircuitMatrix(Protocol):

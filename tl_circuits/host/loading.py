@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tl_circuits.core.atomic import PENDING
-from tl_circuits.core.devices import choose_device, choose_dtype
+from tl_circuits.core.devices import DtypeName, choose_device, choose_dtype
 from tl_circuits.core.errors import CircuitsError, first_line, is_integer
 from tl_circuits.host import families, library
 from tl_circuits.host.library import Model
@@ -23,7 +23,7 @@ def load(
     name: str | Path,
     *,
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
+    dtype: DtypeName | torch.dtype | None = None,
     revision: str | int | None = None,
 ) -> Model:
     """Open a bundled model, a saved folder, or any model that TransformerLens loads.

@@ -15,6 +15,7 @@ from tl_circuits.host.caches import Cache
 from tl_circuits.host.checks import Gap, rounding_of, vector_gap
 from tl_circuits.host.hooks import LOGITS, has_hooks, hook_name, output_has_hooks
 from tl_circuits.host.inputs import as_batch
+from tl_circuits.host.library import ActivationCache
 from tl_circuits.host.view import View
 
 _NORMED = "ln_final.hook_normalized"
@@ -37,7 +38,7 @@ class Run:
         self.rounding = rounding_of(view.raw_W_E.dtype)
 
     @classmethod
-    def of(cls, view: View, input: Any, cache: Any = None, *, min_length: int = 1) -> "Run":
+    def of(cls, view: View, input: Any, cache: ActivationCache | None = None, *, min_length: int = 1) -> "Run":
         batch = as_batch(view, input, min_length=min_length)
         check_pass_fits(view, batch.length)
         return cls(view, batch, None if cache is None else Cache(view, batch, cache))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -16,7 +16,7 @@ from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.hooks import Hook, attached, hook_name, suspended
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
@@ -95,7 +95,7 @@ def ablate(
     positions: Positions | None = None,
     freeze_patterns: Input | None = None,
     start_token: Token | None = None,
-    cache: Any = None,
+    cache: ActivationCache | None = None,
     seed: int = 0,
 ) -> Ablation:
     """What the model does without some heads or MLPs: hooks that replace what they write.
@@ -166,7 +166,7 @@ def ablate_edge(
     positions: Positions | None = None,
     freeze_scale: bool = True,
     start_token: Token | None = None,
-    cache: Any = None,
+    cache: ActivationCache | None = None,
     seed: int = 0,
 ) -> Ablation:
     """What the model does without one connection: hooks that ablate `source` only as `target` sees it.
@@ -232,7 +232,7 @@ def ablate_except(
     reference: Input | None,
     mode: Mode = "resample",
     start_token: Token | None = None,
-    cache: Any = None,
+    cache: ActivationCache | None = None,
     seed: int = 0,
 ) -> Ablation:
     """What a circuit does alone: hooks that ablate every edge but these.

@@ -23,7 +23,7 @@ def _patched_nodes(view: View, names: NodesLike | None, readers: tuple[Reader, .
     wiring = view.wiring
     if names is None:
         heads_and_mlps = wiring.writers()[1:]
-        nodes = [node for node in heads_and_mlps if all(wiring.feeds(node, reader.node) for reader in readers)]
+        nodes = [node for node in heads_and_mlps if wiring.feeds_all(node, readers)]
     else:
         nodes = wiring.sources(names)
     if not nodes:

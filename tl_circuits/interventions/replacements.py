@@ -15,6 +15,7 @@ from tl_circuits.core.graph import Mlp, Node
 from tl_circuits.core.heads import Head
 from tl_circuits.host.hooks import hook_name, suspended
 from tl_circuits.host.inputs import Input
+from tl_circuits.host.library import ActivationCache
 from tl_circuits.host.runs import Run
 from tl_circuits.host.view import View
 
@@ -91,7 +92,13 @@ class Replacement:
 
     @classmethod
     def of(
-        cls, view: View, sites: list[Site], mode: Mode, reference: Input | None, cache: Any, seed: int
+        cls,
+        view: View,
+        sites: list[Site],
+        mode: Mode,
+        reference: Input | None,
+        cache: ActivationCache | None,
+        seed: int,
     ) -> "Replacement":
         """For the user's own passes, whose rows will be padded as the reference's were given."""
         check_mode(mode, reference)

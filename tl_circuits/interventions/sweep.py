@@ -19,7 +19,7 @@ from tl_circuits.core.positions import Positions, mask_for_batch
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
@@ -31,10 +31,20 @@ from tl_circuits.results.scores import Scores, head_axis
 
 
 def _ablated_heads(view: View, names: HeadsLike | None, readers: tuple[Reader, ...]) -> list[Head]:
-    heads = [head for head in view.heads.many(names) if all(view.wiring.feeds(head, reader.node) for reader in readers)]
+    heads = [head for head in view.heads.many(names) if view.wiring.feeds_all(head, readers)]
     if not heads:
         raise CircuitsError("There is no head to ablate. Name heads in layers before any target's.")
     return heads
+
+
+def _scored(run: Run, is_second_copy: bool, metric: Metric | None, loss_positions: Positions | None) -> Scored:
+    """The predictions that count."""
+    if is_second_copy:
+        _, second_copy = copies(run.batch.tokens)
+        return Scored(second_copy, (), {})
+    if metric is not None:
+        return Scored(run.batch.predicts, (), {})
+    return scored_predictions(run.view, run.batch, loss_positions, "loss_positions")
 
 
 def _source(run: Run, heads: list[Head], mode: Mode, reference: Input | None) -> Replacement | Batch:
@@ -69,7 +79,7 @@ def ablation_sweep(
     positions: Positions | None = None,
     loss_positions: Positions | None = None,
     start_token: Token | None = None,
-    cache: Any = None,
+    cache: ActivationCache | None = None,
     seed: int = 0,
 ) -> Scores:
     """Which heads the loss needs: how far it rises when each head alone is ablated.
@@ -121,13 +131,7 @@ def ablation_sweep(
 
     run = run_or_probe(view, input, cache, seed=seed, min_length=2 if metric is None else 1)
     is_second_copy = input is None and loss_positions is None
-    if is_second_copy:
-        _, second_copy = copies(run.batch.tokens)
-        scored = Scored(second_copy, (), {})
-    elif metric is not None:
-        scored = Scored(run.batch.predicts, (), {})
-    else:
-        scored = scored_predictions(view, run.batch, loss_positions, "loss_positions")
+    scored = _scored(run, is_second_copy, metric, loss_positions)
     measure = Loss(view, run.batch, scored.mask) if metric is None else UsersMetric(view, run.batch, metric)
     covered = mask_for_batch(positions, run.batch)
     cases = [Case([Change((head,), readers or None, freeze_scale=True)]) for head in chosen]

@@ -25,7 +25,7 @@ from tl_circuits.core.norms import Stream
 from tl_circuits.core.positions import one_for_each_row
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read
 from tl_circuits.host.view import View
@@ -218,7 +218,7 @@ def expand_attention(
     *,
     destination: int | list[int] | None = None,
     max_order: int | None = None,
-    cache: Any = None,
+    cache: ActivationCache | None = None,
 ) -> Expansion:
     """Why a head looks where it does: its attention scores as terms, the softmax of whose sum is its pattern.
 

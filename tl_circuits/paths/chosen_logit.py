@@ -1,7 +1,6 @@
 """Which logit an expansion explains at each position, from the user's `target`, `versus` and `position`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -10,7 +9,7 @@ from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.positions import one_for_each_row
 from tl_circuits.core.vocabulary import TokensLike
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.paths.frozen import Frozen, OneForEachRow
@@ -37,7 +36,7 @@ class ChosenLogit:
         cls,
         model: Model,
         input: Input,
-        cache: Any,
+        cache: ActivationCache | None,
         target: TokensLike | Tensor | None,
         versus: TokensLike | Tensor | None,
         position: int | list[int] | None,

@@ -22,7 +22,7 @@ from tl_circuits.core.positions import Positions
 from tl_circuits.core.statistics import TokenMean
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read_linear
 from tl_circuits.host.view import View
@@ -111,7 +111,12 @@ def _split_table(view: View, split: Split, parts: TokenMean, scored: Scored) -> 
 
 @analysis
 def term_importance(
-    model: Model, input: Input, *, split: Split | None = None, positions: Positions | None = None, cache: Any = None
+    model: Model,
+    input: Input,
+    *,
+    split: Split | None = None,
+    positions: Positions | None = None,
+    cache: ActivationCache | None = None,
 ) -> TermImportance:
     """How much of the loss is saved by the direct path, by single heads, and by chains of two or more.
 
@@ -191,7 +196,7 @@ def _measure_cuts(run: Run, scored: Scored, pieces: Pieces) -> TokenMean:
 
 @analysis
 def composition_importance(
-    model: Model, input: Input, *, positions: Positions | None = None, cache: Any = None
+    model: Model, input: Input, *, positions: Positions | None = None, cache: ActivationCache | None = None
 ) -> Table:
     """How much the loss needs heads to read one another, through their queries, their keys or their values.
 

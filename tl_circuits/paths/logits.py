@@ -7,7 +7,7 @@ There is one such sum for each source `x`: the embedding, and each MLP's output.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -24,7 +24,7 @@ from tl_circuits.core.norms import Stream
 from tl_circuits.core.vocabulary import TokensLike
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.view import View
 from tl_circuits.paths.chosen_logit import ChosenLogit, Direction, Term
 from tl_circuits.paths.frozen import Frozen, Pieces, ZWhereRead, on_frozen_run
@@ -140,7 +140,7 @@ def expand_logits(
     versus: TokensLike | Tensor | None = None,
     position: int | list[int] | None = None,
     max_order: int | None = None,
-    cache: Any = None,
+    cache: ActivationCache | None = None,
 ) -> Expansion:
     """Which paths wrote a token's logit: one term for each, summing to the model's own logit.
 
@@ -236,7 +236,7 @@ def term_sources(
     target: TokensLike | Tensor | None = None,
     versus: TokensLike | Tensor | None = None,
     position: int | list[int] | None = None,
-    cache: Any = None,
+    cache: ActivationCache | None = None,
 ) -> TokenPairs:
     """Which tokens a path took its information from: one term of `expand_logits`, divided among them.
 

@@ -11,6 +11,8 @@ A *bug* is crossed and rarely seen, and the text has had the chance to contradic
 with its out, it would occur `min_count` times or more, and it occurs under a tenth as often as that.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 from torch import Tensor
@@ -62,8 +64,13 @@ def _with_partner(triples: pd.DataFrame, true: pd.DataFrame, shared: str, other:
     return merged[[*triples.columns, *names.values()]]  # Some pandas reorder an empty merge.
 
 
-def _classified(boosted: pd.DataFrame, min_count: int) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """The bugs, the true triples that force them, and the rarely seen triples that are not crossed."""
+class _Classified(NamedTuple):
+    bugs: pd.DataFrame
+    forcing: pd.DataFrame  # The true triples that force the bugs.
+    uncrossed: pd.DataFrame  # The rarely seen triples that are not crossed.
+
+
+def _classified(boosted: pd.DataFrame, min_count: int) -> _Classified:
     true, rare = boosted[boosted["true"]], boosted[boosted["rare"]]
     crossed = _with_partner(rare, true, shared="destination", other="out")
     crossed = _with_partner(crossed, true, shared="out", other="destination")
@@ -72,11 +79,25 @@ def _classified(boosted: pd.DataFrame, min_count: int) -> tuple[pd.DataFrame, pd
     bugs = crossed.assign(count_if_true=count_if_true)[is_contradicted]
     forcing = true[true["row"].isin([*bugs["destination_row"], *bugs["out_row"]])]
     uncrossed = rare[~rare["row"].isin(crossed["row"])]
-    return bugs.drop(columns=_WORKING_COLUMNS), forcing, uncrossed
+    return _Classified(_by_head(bugs.drop(columns=_WORKING_COLUMNS)), _by_head(forcing), _by_head(uncrossed))
 
 
 def _by_head(triples: pd.DataFrame) -> pd.DataFrame:
     return triples.sort_values("head", kind="stable")
+
+
+def _costed(run: Run, triples: _Classified, n_random_sets: int, seed: int) -> tuple[Costs, Costs, tuple[float, ...]]:
+    """The costs of the bugs, of the triples that force them, and of each random set of uncrossed triples."""
+    bugs, forcing, uncrossed = triples
+    if n_random_sets == 0 or uncrossed.empty:
+        of_bugs, of_forcing = costs(run, [bugs, forcing])
+        return of_bugs, of_forcing, ()
+    random = np.random.default_rng(seed)
+    pool = uncrossed.sample(min(len(uncrossed), _MOST_UNCROSSED), random_state=random)
+    of_bugs, of_forcing, of_pool = costs(run, [bugs, forcing, _by_head(pool)])
+    each = of_pool.each.cpu().numpy()
+    of_sets = tuple(float(random.choice(each, len(bugs)).sum()) for _ in range(n_random_sets))
+    return of_bugs, of_forcing, of_sets
 
 
 @analysis
@@ -145,19 +166,15 @@ def skip_trigram_bugs(
     heads = view.heads.all()[: view.heads.n_heads] if heads is None else heads
     table = search(view, heads, (sources, None, None), text, k=k, n_sources=n_sources, max_vocabulary=max_vocabulary)
     boosted = _boosted(table.df, counted(view, table.df, training, window), min_count)
-    bugs, forcing, uncrossed = map(_by_head, _classified(boosted, min_count))
+    triples = _classified(boosted, min_count)
+    bugs = triples.bugs
 
     of_bugs = of_forcing = Costs(0.0, 0.0, table.tensor.new_zeros(0))
     random_costs: tuple[float, ...] = ()
     if len(bugs):
-        random, sets = np.random.default_rng(seed), [bugs, forcing]
-        if n_random_sets and len(uncrossed):
-            sets.append(_by_head(uncrossed.sample(min(len(uncrossed), _MOST_UNCROSSED), random_state=random)))
         rows = held_out.rows(min(view.n_ctx, 128), view.vocabulary.start, max_tokens)
-        of_bugs, of_forcing, *of_uncrossed = costs(Run.of(view, Batch.unpadded(rows)), sets)
-        if of_uncrossed:
-            each = of_uncrossed[0].each.cpu().numpy()
-            random_costs = tuple(float(random.choice(each, len(bugs)).sum()) for _ in range(n_random_sets))
+        run = Run.of(view, Batch.unpadded(rows))
+        of_bugs, of_forcing, random_costs = _costed(run, triples, n_random_sets, seed)
 
     frame = bugs.assign(cost=of_bugs.each.cpu().numpy()).sort_values("cost", ascending=False, ignore_index=True)
     return SkipTrigramBugs(

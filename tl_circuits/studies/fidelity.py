@@ -6,8 +6,6 @@ The table's attention is the softmax of the QK circuit and the query bias: no po
 QK norm, a soft cap and a window apply to it as they do in the model.
 """
 
-from typing import Any
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -22,7 +20,7 @@ from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
 from tl_circuits.host.hooks import hook_name
 from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.runs import Run
 from tl_circuits.host.support import read
 from tl_circuits.results.scores import Scores, head_axis
@@ -50,7 +48,7 @@ def table_fidelity(
     *,
     positions: Positions | None = None,
     embedding: EmbeddingName = "auto",
-    cache: Any = None,
+    cache: ActivationCache | None = None,
 ) -> Scores:
     """How much of each head's real attention its QK circuit explains from the tokens alone.
 

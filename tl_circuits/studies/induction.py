@@ -13,25 +13,23 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError, check_count
-from tl_circuits.core.heads import Head, HeadLike
+from tl_circuits.core.heads import Head
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.library import Model
+from tl_circuits.host.library import ActivationCache, Model
 from tl_circuits.host.support import EVERY_PART, read
 from tl_circuits.host.token_matrix import token_matrix_held
 from tl_circuits.host.view import View
-from tl_circuits.results.findings import InductionCircuit, PositivityPlane
+from tl_circuits.results.findings import InductionCircuit
 from tl_circuits.results.tables import Table, columns_of
-from tl_circuits.studies.induction_evidence import SHORTEST_CONTEXT, Evidence, Measured, Removal
-from tl_circuits.weights.eigenvalues import matching_positivity, qk_eigenvalues
+from tl_circuits.studies.induction_evidence import SHORTEST_CONTEXT, SUPPRESSES, THRESHOLD, Evidence, Measured, Removal
+from tl_circuits.weights.eigenvalues import matching_positivity
 from tl_circuits.weights.omissions import OF_OV, OF_QK, left_out
 
 MANY_HEADS = 32  # With more than this, ablating each head on its own takes minutes.
 
-_THRESHOLD = 0.3
 _MOST_ABLATED = 5
-_SUPPRESSES = -0.5  # OV positivity under which a head that attends like an induction head undoes its work.
 _RIVAL = 0.75  # A second feeder must come this near to the first, in K-composition times previous-token score.
 _COLUMNS = [
     *("head", "role", "induction", "previous_token", "fed_by", "k_composition", "k_rank"),
@@ -51,7 +49,7 @@ def _attending_like_induction(evidence: Evidence, threshold: float) -> list[Head
 
 def _suppressors(evidence: Evidence, heads: list[Head]) -> list[Head]:
     copying = evidence.copying.positivity.tensor.cpu()
-    return [head for head in heads if copying[head] < _SUPPRESSES]
+    return [head for head in heads if copying[head] < SUPPRESSES]
 
 
 def _feeders(evidence: Evidence, heads: list[Head], threshold: float) -> Feeders:
@@ -202,7 +200,7 @@ def _tested_circuit(evidence: Evidence, found: list[Head], threshold: float, mos
     )
 
 
-def circuit_from(evidence: Evidence, max_ablated: int | None, threshold: float = _THRESHOLD) -> InductionCircuit:
+def circuit_from(evidence: Evidence, max_ablated: int | None, threshold: float = THRESHOLD) -> InductionCircuit:
     view = evidence.view
 
     def nothing(reason: str, scores: Tensor, **fields: Any) -> InductionCircuit:
@@ -234,10 +232,10 @@ def circuit_from(evidence: Evidence, max_ablated: int | None, threshold: float =
 def induction_circuit(
     model: Model,
     *,
-    threshold: float = _THRESHOLD,
+    threshold: float = THRESHOLD,
     start_token: Token | None = None,
     seed: int = 0,
-    cache: Any = None,
+    cache: ActivationCache | None = None,
     max_ablated: int | Literal["auto"] | None = "auto",
 ) -> InductionCircuit:
     """Find the induction heads and the previous-token heads that feed them, with the evidence.
@@ -278,72 +276,3 @@ def induction_circuit(
         check_count("max_ablated", max_ablated)
     with token_matrix_held():
         return circuit_from(Evidence(view, seed=seed, cache=cache), max_ablated, threshold)
-
-
-def plane_from(evidence: Evidence, key_via: HeadLike | None = None) -> PositivityPlane:
-    view = evidence.view
-    view.heads.need_layers(2, "positivity_plane")
-    view.need_square("positivity_plane", "qk_eigenvalues gives the QK side alone.")
-    if key_via is None:
-        best = int(evidence.previous_token.tensor[:-1].argmax())
-        key_via = divmod(best, view.heads.n_heads)
-    via = view.heads.one(key_via)
-    qk = qk_eigenvalues(evidence.view.model, key_via=via, embedding=evidence.embedding)
-    ov = evidence.copying
-    frame = qk.positivity.df.merge(ov.positivity.df, on=["layer", "head"])
-    frame.columns = ["layer", "head", "qk_positivity", "ov_positivity"]
-    frame["corner"] = frame[["qk_positivity", "ov_positivity"]].min(axis=1)
-
-    # Weights that suit induction don't show that a head does it, so the run has its say too.
-    scores = torch.full((view.heads.n_layers, view.heads.n_heads), torch.nan, device=CPU)
-    if view.n_ctx >= SHORTEST_CONTEXT:
-        scores = evidence.lower_induction.cpu()
-    frame["induction"] = [float(scores[view.heads.one(name)]) for name in frame["head"]]
-    frame["is_induction_head"] = (frame["induction"] >= _THRESHOLD) & (frame["ov_positivity"] >= _SUPPRESSES)
-    return PositivityPlane(
-        title=f"QK and OV positivity, with keys through {via}",
-        tensor=columns_of(frame, ["qk_positivity", "ov_positivity"], view.unembedding.b),
-        conventions=qk.conventions,
-        notes=tuple(dict.fromkeys(view.vocabulary.start_notes + qk.notes + ov.notes)),
-        _frame=frame,
-        _value="corner",
-        _unit="positivity",
-        _label="{head}",
-        _of="head",
-    )
-
-
-@analysis
-def positivity_plane(
-    model: Model,
-    key_via: HeadLike | None = None,
-    *,
-    start_token: Token | None = None,
-    embedding: Literal["auto", "plain", "normed", "mlp0"] = "auto",
-) -> PositivityPlane:
-    """Which heads have the weights of an induction head: those that both match tokens and copy them.
-
-    Positivity runs from -1 to 1, and says how positive a circuit's eigenvalues are. Near 1, a QK circuit matches a
-    token with its like, and an OV circuit raises the token that is attended to. A head may have both and still look
-    elsewhere, so the plot marks those that `induction_circuit` would count.
-
-    Args:
-        model: A TransformerLens model with two layers or more.
-        key_via: The head through which the keys read their tokens. By default it is the one with the highest
-            previous-token score, outside the last layer.
-        start_token: As in `repeated_tokens`.
-        embedding: How tokens enter the circuits, as in `qk_circuit`.
-
-    Returns:
-        A `PositivityPlane`, with a row for each head after `key_via`. `.tensor` is [head, (QK, OV)]. `.df` also has
-        `corner`, the lower of the two, by which `.top` ranks; the `induction` score; and `is_induction_head`.
-
-    Example:
-        >>> import tl_circuits as tlc
-        >>> plane = tlc.positivity_plane(tlc.load("mini-2l"))
-        >>> list(plane.df.query("is_induction_head")["head"])
-        ['L1H0', 'L1H7']
-    """
-    view = read(model, *EVERY_PART).starting_with(start_token)
-    with token_matrix_held():
-        return plane_from(Evidence(view, embedding=embedding), key_via)

@@ -13,6 +13,7 @@ from tl_circuits.activations.measures import Loss
 from tl_circuits.activations.probes import copies, repeated_tokens, run_or_probe
 from tl_circuits.core.graph import Reader
 from tl_circuits.core.heads import Head
+from tl_circuits.host.library import ActivationCache
 from tl_circuits.host.runs import Run
 from tl_circuits.host.view import View
 from tl_circuits.interventions.ablation import edges_between
@@ -21,10 +22,13 @@ from tl_circuits.interventions.replacements import Replacement, sites_of
 from tl_circuits.interventions.sweeper import Case, Sweeper
 from tl_circuits.results.scores import Composition, Scores
 from tl_circuits.results.spectrum import Spectrum
+from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.composition import composition
 from tl_circuits.weights.eigenvalues import ov_eigenvalues
 
 SHORTEST_CONTEXT = 7  # A start token, and two copies of three tokens.
+THRESHOLD = 0.3  # By default, the least score of an induction head or a previous-token head.
+SUPPRESSES = -0.5  # OV positivity under which a head that attends like an induction head undoes its work.
 
 
 class Removal(NamedTuple):
@@ -43,7 +47,9 @@ class Measured(NamedTuple):
 class Evidence:
     """It lasts for one call, as its view does. `cache` may hold the run of the repeated tokens."""
 
-    def __init__(self, view: View, *, seed: int = 0, cache: Any = None, embedding: Any = "auto") -> None:
+    def __init__(
+        self, view: View, *, seed: int = 0, cache: ActivationCache | None = None, embedding: EmbeddingName = "auto"
+    ) -> None:
         self.view, self.seed, self.cache, self.embedding = view, seed, cache, embedding
 
     @cached_property

@@ -37,8 +37,9 @@ from tl_circuits.results.base import Result
 from tl_circuits.results.expansion import Expansion
 from tl_circuits.studies.bugs import skip_trigram_bugs
 from tl_circuits.studies.fidelity import table_fidelity
-from tl_circuits.studies.induction import MANY_HEADS, circuit_from, plane_from
+from tl_circuits.studies.induction import MANY_HEADS, circuit_from
 from tl_circuits.studies.induction_evidence import Evidence
+from tl_circuits.studies.plane import plane_from
 from tl_circuits.studies.screening import screened_sweep
 from tl_circuits.weights.bigrams import bigrams
 from tl_circuits.weights.composition import composition

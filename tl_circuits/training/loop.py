@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.core.progress import progress
 from tl_circuits.host.library import Model
 from tl_circuits.host.parameters import architecture_of, set_weights, weights_of
@@ -44,6 +44,12 @@ class Outputs:
     snapshots: bool
     callback: Callback | None
     history: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        check_count("measure_every", self.measure_every)
+        check_count("checkpoint_every", self.checkpoint_every)
+        if not (self.callback is None or callable(self.callback)):
+            raise CircuitsError(f"callback is a function of the model and a row; got {type(self.callback).__name__}.")
 
 
 class TrainingRun:

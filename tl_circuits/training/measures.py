@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tl_circuits.activations.head_scores import head_scores
 from tl_circuits.activations.in_context import copy_losses
+from tl_circuits.activations.probes import repeated_tokens
 from tl_circuits.core.devices import tiles
 from tl_circuits.host.borrowing import borrowed
 from tl_circuits.host.frequencies import ordinary_tokens
@@ -27,7 +28,7 @@ def best_heads(model: Model) -> tuple[dict[str, float], dict[str, str | None]]:
     if view.heads.n_layers == 0 or view.n_ctx < 5 or len(ordinary_tokens(view, may_be_empty=True)) < 2:
         return figures, names
     with suspended(model):
-        first, second = copy_losses(model)
+        first, second = copy_losses(model, repeated_tokens(model))
         scores = {kind: head_scores(model, kind).tensor for kind in ("previous_token", "induction")}
         if view.n_outputs == view.vocabulary.size:
             scores["positivity"] = ov_eigenvalues(model).positivity.tensor

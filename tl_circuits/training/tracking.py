@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, working_dtype
+from tl_circuits.core.devices import CPU, DtypeName, working_dtype
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.progress import progress
 from tl_circuits.host.borrowing import borrowed
@@ -127,7 +127,7 @@ def track(
     analysis: Analysis,
     *,
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
+    dtype: DtypeName | torch.dtype | None = None,
 ) -> Tracked:
     """Run any analysis at each checkpoint of a training run, with one model in memory at a time.
 

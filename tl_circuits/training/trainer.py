@@ -14,7 +14,7 @@ from torch import Tensor
 from tl_circuits.core.arithmetic import without_autocast
 from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.devices import has_fast_bfloat16
-from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.positions import Positions
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.host.library import Model
@@ -31,6 +31,13 @@ from tl_circuits.training.recipe import DEFAULT_STEPS, Recipe, default_batch_siz
 from tl_circuits.training.rows import Sampler, as_source, is_task
 from tl_circuits.training.task import Task
 from tl_circuits.training.text import Text
+
+
+def _check_data_options(loss_positions: Positions | None, *, single_pass: bool, is_text: bool) -> None:
+    if is_text and loss_positions is not None:
+        raise CircuitsError("loss_positions is for rows of ids, shaped [rows, seq]. Text counts at every position.")
+    if single_pass and not is_text:
+        raise CircuitsError("single_pass is for text. A task's rows are drawn at random, so leave it out.")
 
 
 def _check_folder_options(folder: object, *, resume: bool, overwrite: bool, snapshots: bool) -> None:
@@ -53,6 +60,23 @@ def _claim(folder: RunFolder, run: TrainingRun, stack: ExitStack, *, resume: boo
     check_disk(run.network.architecture, folder, n_measurements if run.outputs.snapshots else 0)
     if not continues:
         folder.start()
+
+
+def _history(run: TrainingRun, like: Tensor) -> History:
+    # Under torchrun, only the first process measures.
+    rows = run.outputs.history or [{"step": run.recipe.steps, "held_out_loss": math.nan}]
+    frame = pd.DataFrame(rows)
+    return History(
+        title="Training",
+        tensor=columns_of(frame, "held_out_loss", like),
+        conventions=run.recipe.settings,
+        notes=run.data.notes,
+        _frame=frame,
+        _value="step",
+        _unit="steps",
+        _label="{step}",
+        _of="step",
+    )
 
 
 @without_autocast()
@@ -118,19 +142,12 @@ def train(
     view = View(model).starting_with(start_token)
     architecture = architecture_of(model, "train")
     source = as_source(corpus, view) if is_task(corpus) else None
-    if source is None and loss_positions is not None:
-        raise CircuitsError("loss_positions is for rows of ids, shaped [rows, seq]. Text counts at every position.")
-    if source is not None and single_pass:
-        raise CircuitsError("single_pass is for text. A task's rows are drawn at random, so leave it out.")
+    _check_data_options(loss_positions, single_pass=single_pass, is_text=source is None)
     length = view.n_ctx if source is None else source.width - 1
     rows = default_batch_size(length, is_task=source is not None) if batch_size is None else batch_size
     has_repeats = curriculum and source is None and view.heads.n_layers > 0
     recipe = Recipe(steps, rows, learning_rate, has_repeats, seed, single_pass)
-    check_count("measure_every", measure_every)
-    check_count("checkpoint_every", checkpoint_every)
     _check_folder_options(folder, resume=resume, overwrite=overwrite, snapshots=snapshots)
-    if not (callback is None or callable(callback)):
-        raise CircuitsError(f"callback is a function of the model and a row; got {type(callback).__name__}.")
     path = None if folder is None else Path(folder).expanduser()
     if bfloat16 is None:
         bfloat16 = has_fast_bfloat16(view.device) and view.dtype != torch.float64
@@ -161,15 +178,4 @@ def train(
         run.loop(processes)
         if path is not None:
             processes.led(lambda: save(model, path, overwrite=True))
-    frame = pd.DataFrame(outputs.history or [{"step": steps, "held_out_loss": math.nan}])
-    return History(
-        title="Training",
-        tensor=columns_of(frame, "held_out_loss", view.unembedding.b),
-        conventions=recipe.settings,
-        notes=data.notes,
-        _frame=frame,
-        _value="step",
-        _unit="steps",
-        _label="{step}",
-        _of="step",
-    )
+    return _history(run, like=view.unembedding.b)

@@ -108,6 +108,27 @@ def _given_and_candidates(
     return given, candidates
 
 
+def _frame(path: _DirectPath, first: np.ndarray, second: np.ndarray, logits: Float[Tensor, "token k"]) -> pd.DataFrame:
+    vocabulary = path.view.vocabulary
+    return pd.DataFrame(
+        {
+            "token": vocabulary.texts(first),
+            "next": vocabulary.texts(second),
+            "token_id": first,
+            "next_id": second,
+            "logit": logits.flatten().cpu().numpy(),
+            "probability": np.exp(path.log_probabilities(first, second)),
+        }
+    )
+
+
+def _with_counts(frame: pd.DataFrame, counts: BigramCounts) -> pd.DataFrame:
+    first, second = frame["token_id"].to_numpy(), frame["next_id"].to_numpy()
+    totals = np.where(counts.totals > 0, counts.totals, np.nan)  # A token that never occurs has no rates.
+    count = counts.count(first, second)
+    return frame.assign(count=count, counted_probability=count / totals[first])
+
+
 @analysis
 def bigrams(
     model: Model,
@@ -157,23 +178,12 @@ def bigrams(
     given_ids = given[:, None].expand_as(found).flatten().cpu().numpy()
     found_ids = found.flatten().cpu().numpy()
     first, second = (given_ids, found_ids) if is_forward else (found_ids, given_ids)
-    frame = pd.DataFrame(
-        {
-            "token": view.vocabulary.texts(first),
-            "next": view.vocabulary.texts(second),
-            "token_id": first,
-            "next_id": second,
-            "logit": logits.flatten().cpu().numpy(),
-            "probability": np.exp(path.log_probabilities(first, second)),
-        }
-    )
+    frame = _frame(path, first, second, logits)
 
     fit = {}
     if text is not None:
         counts = BigramCounts.of(whole(text), max(view.vocabulary.size, view.n_outputs))
-        totals = np.where(counts.totals > 0, counts.totals, np.nan)  # A token that never occurs has no rates.
-        frame["count"] = counts.count(first, second)
-        frame["counted_probability"] = frame["count"] / totals[first]
+        frame = _with_counts(frame, counts)
         fit = _fit(path, text, counts)
 
     notes = path.X.notes + left_out(view, *OF_LOGITS)

@@ -4,6 +4,8 @@ Positive eigenvalues are evidence, not proof: a matrix can have them and still l
 The other measures look at each token's own entry: what attending to it adds to its own logit.
 """
 
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import pandas as pd
@@ -14,7 +16,7 @@ from torch import Tensor
 from tl_circuits.core import lowrank
 from tl_circuits.core.devices import CPU, gaussian, generator, vocabulary_tiles
 from tl_circuits.core.errors import check_count
-from tl_circuits.core.heads import HeadsLike, by_layer
+from tl_circuits.core.heads import Head, HeadsLike, by_layer
 from tl_circuits.core.progress import progress
 from tl_circuits.host.borrowing import analysis
 from tl_circuits.host.embedding import Embedding
@@ -24,7 +26,7 @@ from tl_circuits.host.support import read
 from tl_circuits.host.view import View
 from tl_circuits.results.tables import CopyingScores
 from tl_circuits.weights.bases import EmbeddingName
-from tl_circuits.weights.eigenvalues import once_per_kind, round_trip
+from tl_circuits.weights.eigenvalues import once_per_kind, unembed_times_embed
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, left_out
 
 COPYING_POSITIVITY = 0.7  # Above this, summaries count a head as copying.
@@ -40,6 +42,20 @@ class _Circuit(NamedTuple):
     cycled_values: Float[Tensor, "d_model rank"]  # W_U X W_V, for the eigenvalues.
     values: Float[Tensor, "source rank"]  # X W_V, for the sampled sources.
     W_O: Float[Tensor, "rank d_model"]
+
+
+class _Tokens(NamedTuple):
+    """The tokens as one layer reads them."""
+
+    unembed_embed: Float[Tensor, "d_model d_model"]  # W_U X
+    sources: Float[Tensor, "source d_model"]  # The sampled rows of X.
+
+    def circuit(self, W_V: Float[Tensor, "d_model rank"], W_O: Float[Tensor, "rank d_model"]) -> _Circuit:
+        return _Circuit(self.unembed_embed @ W_V, self.sources @ W_V, W_O)
+
+
+def _tokens_at(X: Embedding, layer: int, sources: Int[Tensor, " source"]) -> _Tokens:
+    return _Tokens(unembed_times_embed(X, layer), X.matrix(layer, sources))
 
 
 def _sum_of(circuits: list[_Circuit]) -> _Circuit:
@@ -76,22 +92,38 @@ def _own_entry_shares(
     return torch.cat(hits).to(values.dtype).mean(0)
 
 
-class _Scorer:
-    """Measures circuits as they come, and keeps only a small matrix of each. Their eigenvalues are found together."""
+def _scores(
+    view: View, circuits: Iterable[_Circuit], trained: Int[Tensor, " out"], own: Int[Tensor, " source"], k: int
+) -> Float[Tensor, "circuit 5"]:
+    """Circuits are measured as they come, and only a small matrix of each is kept, for its eigenvalues."""
+    shares, cycled = [], []
+    for circuit in circuits:
+        written = view.unembedding.table(circuit.W_O)[:, trained]
+        shares.append(_own_entry_shares(circuit.values, written, own, k))
+        cycled.append(circuit.W_O @ circuit.cycled_values)
+    positivity = lowrank.positivity(lowrank.eigenvalues(torch.stack(cycled)))
+    return torch.cat([positivity[:, None], torch.stack(shares)], 1)
 
-    def __init__(self, view: View, trained: Int[Tensor, " out"], own: Int[Tensor, " source"], k: int) -> None:
-        self.view, self.trained, self.own, self.k = view, trained, own, k
-        self._cycled: list[Tensor] = []
-        self._shares: list[Tensor] = []
 
-    def add(self, circuit: _Circuit) -> None:
-        written = self.view.unembedding.table(circuit.W_O)[:, self.trained]
-        self._shares.append(_own_entry_shares(circuit.values, written, self.own, self.k))
-        self._cycled.append(circuit.W_O @ circuit.cycled_values)
+def _head_circuits(view: View, heads: list[Head], tokens_at: Callable[[int], _Tokens]) -> Iterator[_Circuit]:
+    for layer, indices in progress(by_layer(heads).items(), "Copying"):
+        attention, tokens = view.attention(layer), tokens_at(layer)
+        for index in indices:
+            yield tokens.circuit(attention.V.W[index], attention.W_O[index])
 
-    def scores(self) -> Float[Tensor, "circuit 5"]:
-        positivity = lowrank.positivity(lowrank.eigenvalues(torch.stack(self._cycled)))
-        return torch.cat([positivity[:, None], torch.stack(self._shares)], 1)
+
+def _sampled_places(n_tokens: int, most: int | None, random: torch.Generator) -> Int[Tensor, " source"]:
+    """On the CPU: which of the trained tokens to take as sources."""
+    if most is None:
+        most = _SMALL_VOCABULARY if n_tokens <= _SMALL_VOCABULARY else _SAMPLED_SOURCES
+    check_count("max_sources", most)
+    return torch.randperm(n_tokens, generator=random, device=CPU)[:most]
+
+
+def _random_circuits(view: View, tokens: _Tokens, rank: int, random: torch.Generator) -> Iterator[_Circuit]:
+    for _ in range(_RANDOM_HEADS):
+        W_V, W_O_transposed = view.take(gaussian((2, view.d_model, rank), random))
+        yield tokens.circuit(W_V, W_O_transposed.T)
 
 
 @analysis
@@ -135,40 +167,21 @@ def copying_scores(
     view.heads.need_layers(1, "copying_scores")
     view.need_square("copying_scores")
     chosen = sorted(view.heads.many(heads))
+    check_count("The number of heads", len(chosen))
+    check_count("k", k)
     X = Embedding(view, embedding)
     random = generator(seed)
     trained = trained_tokens(view).nonzero()[:, 0].to(view.device)
-    if max_sources is None:
-        max_sources = _SMALL_VOCABULARY if len(trained) <= _SMALL_VOCABULARY else _SAMPLED_SOURCES
-    check_count("k", k)
-    check_count("max_sources", max_sources)
-    check_count("The number of heads", len(chosen))
-    # The sources, as places in `trained`.
-    sample = torch.randperm(len(trained), generator=random, device=CPU)[:max_sources].to(view.device)
+    sample = _sampled_places(len(trained), max_sources, random).to(view.device)
 
-    layers = by_layer(chosen)
-    unembed_embed = once_per_kind(X, round_trip)
-    real, to_sum = _Scorer(view, trained, sample, k), []
-    for layer, rows in progress(X.by_layer(layers, trained[sample]), "Copying", total=len(layers)):
-        attention = view.attention(layer)
-        for index in layers[layer]:
-            W_V = attention.V.W[index]
-            circuit = _Circuit(unembed_embed(layer) @ W_V, rows @ W_V, attention.W_O[index])
-            if summed:
-                to_sum.append(circuit)
-            else:
-                real.add(circuit)
-    if summed:
-        real.add(_sum_of(to_sum))
-    scores = real.scores()
+    tokens_at = once_per_kind(X, partial(_tokens_at, sources=trained[sample]))
+    circuits = _head_circuits(view, chosen, tokens_at)
+    scores = _scores(view, [_sum_of(list(circuits))] if summed else circuits, trained, sample, k)
 
-    # Random heads of the same rank, which read the tokens as the last of those layers does.
+    # Random heads of the same rank, which read the tokens as the last of the real ones does.
     rank = min(view.d_model, view.cfg.d_head * (len(chosen) if summed else 1))
-    control = _Scorer(view, trained, sample, k)
-    for _ in range(_RANDOM_HEADS):
-        W_V, W_O_transposed = view.take(gaussian((2, view.d_model, rank), random))
-        control.add(_Circuit(unembed_embed(layer) @ W_V, rows @ W_V, W_O_transposed.T))
-    chance = control.scores()
+    random_circuits = _random_circuits(view, tokens_at(chosen[-1].layer), rank, random)
+    chance = _scores(view, random_circuits, trained, sample, k)
 
     names = [str(head) for head in chosen]
     frame = pd.DataFrame(scores.cpu().numpy(), columns=_MEASURES)
@@ -180,7 +193,7 @@ def copying_scores(
         title="Copying",
         tensor=scores,
         random=pd.DataFrame({"mean": chance.mean(0).tolist(), "std": chance.std(0).tolist()}, index=_MEASURES),
-        conventions={"embedding": X.label(*layers), "k": k, "seed": seed},
+        conventions={"embedding": X.label(*by_layer(chosen)), "k": k, "seed": seed},
         notes=notes,
         _frame=frame,
         _value="positivity",

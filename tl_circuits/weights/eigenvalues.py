@@ -5,7 +5,7 @@ The non-zero eigenvalues of a product don't change when its factors are cycled, 
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pandas as pd
 import torch
@@ -28,9 +28,10 @@ from tl_circuits.weights.circuits import offset_convention, parts_for
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, OF_QK, left_out
 
 Square = Float[Tensor, "d_model d_model"]
+Shared = TypeVar("Shared")
 
 
-def round_trip(X: Embedding, layer: int) -> Square:
+def unembed_times_embed(X: Embedding, layer: int) -> Square:
     """`W_U X`: from the stream to the logits, and back through the embedding that this layer sees.
 
     It is summed a tile of the vocabulary at a time. `W_U` is large, so it is folded and centred only afterwards.
@@ -56,11 +57,11 @@ def gram(X: Embedding, left: int, right: int) -> Square:
     return product
 
 
-def once_per_kind(X: Embedding, compute: Callable[..., Square]) -> Callable[..., Square]:
+def once_per_kind(X: Embedding, compute: Callable[..., Shared]) -> Callable[..., Shared]:
     """`compute(X, *layers)`, shared between layers that see the same token matrix."""
-    known: dict[tuple[str, ...], Square] = {}
+    known: dict[tuple[str, ...], Shared] = {}
 
-    def shared(*layers: int) -> Square:
+    def shared(*layers: int) -> Shared:
         key = tuple(map(X.kind, layers))
         if key not in known:
             known[key] = compute(X, *layers)
@@ -106,7 +107,7 @@ def ov_eigenvalues(
     X = Embedding(view, embedding)
     layers = range(view.heads.n_layers)
 
-    unembed_embed = once_per_kind(X, round_trip)
+    unembed_embed = once_per_kind(X, unembed_times_embed)
     cycled = []  # For each layer, [head, d_head, d_head].
     for layer in progress(layers, "OV eigenvalues"):
         attention = view.attention(layer)

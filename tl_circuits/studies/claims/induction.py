@@ -4,19 +4,18 @@ from collections.abc import Iterator
 
 import pandas as pd
 import torch
-from jaxtyping import Int
-from torch import Tensor
 
 from tl_circuits.activations.head_scores import head_scores
-from tl_circuits.activations.in_context import copy_losses, in_context_score
-from tl_circuits.activations.probes import copies, repeated_tokens
+from tl_circuits.activations.in_context import copy_losses
+from tl_circuits.activations.probes import repeated_tokens
 from tl_circuits.core.heads import Head
 from tl_circuits.host.library import Model
 from tl_circuits.host.view import View
 from tl_circuits.interventions.ablation import ablate_edge
 from tl_circuits.results.findings import InductionCircuit
 from tl_circuits.studies.claims.finding import Finding, Measured, untrained_like
-from tl_circuits.studies.induction import induction_circuit, positivity_plane
+from tl_circuits.studies.induction import induction_circuit
+from tl_circuits.studies.plane import positivity_plane
 
 _NO_CIRCUIT = Measured("no circuit found", False)
 
@@ -26,18 +25,13 @@ def _best_score(model: Model, bar: float) -> Measured:
     return Measured(f"best score {best:.2f}", best >= bar)
 
 
-def _second_copy_loss(model: Model, probe: Int[Tensor, "batch seq"]) -> float:
-    losses = in_context_score(model, probe, positions=slice(None)).tensor
-    _, in_second = copies(probe)
-    return float(losses[in_second[0]].mean())
-
-
 def _random_tokens(model: Model) -> Measured:
     """A model that only favours the tokens that it has seen does as well when they come back in reverse."""
-    first, second = copy_losses(model)
     probe = repeated_tokens(model)
+    first, second = copy_losses(model, probe)
     start_and_first = probe[:, : probe.shape[1] // 2 + 1]
-    backwards = _second_copy_loss(model, torch.cat([start_and_first, start_and_first[:, 1:].flip(1)], dim=1))
+    reversed_copy = start_and_first[:, 1:].flip(1)
+    _, backwards = copy_losses(model, torch.cat([start_and_first, reversed_copy], dim=1))
     return Measured(
         f"loss {first:.2f} on the first copy, {second:.2f} on the second, and {backwards:.2f} if that is reversed",
         second < min(first, backwards) - 2,
@@ -46,13 +40,15 @@ def _random_tokens(model: Model) -> Measured:
 
 def _cutting_edges(model: Model, sources: list[Head], readers: list[Head]) -> Measured:
     """The share of the second copy's gain that is lost without each kind of edge."""
-    first, second = copy_losses(model)
+    probe = repeated_tokens(model)
+    first, second = copy_losses(model, probe)
     if first <= second:
         return Measured("the second copy is no easier than the first", False)
-    probe, lost = repeated_tokens(model), {}
+    lost = {}
     for kind in ("Q", "K", "V"):
         with ablate_edge(model, sources, readers, kind):
-            lost[kind] = (_second_copy_loss(model, probe) - second) / (first - second)
+            _, without = copy_losses(model, probe)
+        lost[kind] = (without - second) / (first - second)
     return Measured(
         f"cutting K loses {lost['K']:.0%} of the gain, Q {lost['Q']:.0%}, V {lost['V']:.0%}",
         lost["K"] > 0.5 and max(lost["Q"], lost["V"]) < 0.25,
