@@ -64,7 +64,7 @@ def term_importance(options: Namespace) -> dict[str, Any]:
 
 
 def training(options: Namespace) -> dict[str, Any]:
-    """The whole `train` call, measurements included, against TransformerLens's trainer."""
+    """The whole `train` call, measurements included, against TransformerLens's trainer, which is in float32."""
     from transformer_lens.tools.training import TrainConfig, train
 
     steps, corpus = 200, tlc.read_corpus(tokenizer="mini-2l")
@@ -74,12 +74,13 @@ def training(options: Namespace) -> dict[str, Any]:
     def fresh() -> Any:
         return tlc.attn_only(2, device=options.device)
 
-    ours, peer = race(
+    ours, in_float32, peer = race(
         lambda: tlc.train(fresh(), corpus, steps=steps),
+        lambda: tlc.train(fresh(), corpus, steps=steps, bfloat16=False),
         torch.enable_grad()(lambda: train(fresh(), config, rows)),
         device=options.device,
     )
-    return compared(ours, peer) | {"tokens a second": round(steps * 2048 / ours.seconds)}
+    return compared(ours, peer) | {"with bfloat16=False": f"{in_float32}: {ratio(peer, in_float32)}"}
 
 
 def corpus(options: Namespace) -> dict[str, Any]:

@@ -5,11 +5,12 @@ Every call has its default options, unless the row's name gives others.
 
 from argparse import Namespace
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from harness import compared, main, measure, race
+from harness import Measured, compared, main, measure, race, ratio
 from torch import Tensor
 from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
@@ -51,6 +52,13 @@ def bare_product(rows: Tensor, columns: Tensor) -> None:
             torch.mm(piece, across, out=out)
 
 
+def bare_first_mlp(model: Any) -> None:
+    """The first MLP's two products, for every token."""
+    mlp = model.blocks[0].mlp
+    for tokens in model.W_E.split(1024):
+        tokens @ mlp.W_in @ mlp.W_out
+
+
 def normed(model: Any, stream: Tensor) -> Tensor:
     centred = stream - stream.mean(1, keepdim=True)
     return centred / (centred.square().mean(1, keepdim=True) + model.cfg.eps).sqrt()
@@ -89,7 +97,6 @@ def _check_positivity(ours: tlc.Spectrum, eigenvalues: Tensor) -> None:
 def eigenvalues(options: Namespace) -> dict[str, Any]:
     """The bare products are the first MLP's two, and `W_U X` for each of the two token matrices."""
     model = gpt2(options)
-    W_in, W_out = model.W_in[0].contiguous(), model.W_out[0].contiguous()
 
     def by_transformer_lens() -> Tensor:
         OV = model.OV
@@ -98,8 +105,7 @@ def eigenvalues(options: Namespace) -> dict[str, Any]:
         return torch.cat([first.eigenvalues, later.eigenvalues])
 
     def bare_products() -> None:
-        for tokens in model.W_E.split(1024):
-            tokens @ W_in @ W_out
+        bare_first_mlp(model)
         for _ in range(2):
             model.W_U @ model.W_E
 
@@ -149,33 +155,41 @@ def dense_best_sources(model: Any, head: tlc.Head, X: Tensor, max_vocabulary: in
     return known[scores.topk(10).indices].tolist()
 
 
-def _race_for_sources(options: Namespace, head: tlc.Head, embed: Callable[[], Tensor], **given: Any) -> dict[str, Any]:
+def _race_for_sources(
+    options: Namespace, head: tlc.Head, embed: Callable[[], Tensor], other: Callable[[], Any], **given: Any
+) -> list[Measured]:
+    """Ours, the peer, and one other call."""
     model = gpt2(options)
-    ours, peer = race(
+    ours, peer, third = race(
         lambda: tlc.skip_trigrams(model, head, **given),
         lambda: dense_best_sources(model, head, embed()),
+        other,
         device=options.device,
     )
     assert list(ours.value.df["source_id"].unique()) == peer.value
-    return compared(ours, peer)
+    return [ours, peer, third]
 
 
 def skip_trigrams(options: Namespace) -> dict[str, Any]:
-    """How many sources can be ruled out depends on the head."""
+    """How many sources can be ruled out depends on the head. The bare products are the first MLP's two."""
     model = gpt2(options)
-    return {
-        str(head): _race_for_sources(options, head, lambda: extended_embedding(model))
-        for head in (HEAD, INDUCTION_HEAD)
-    }
+    embed, bare = partial(extended_embedding, model), partial(bare_first_mlp, model)
+    return {str(head): compared(*_race_for_sources(options, head, embed, bare)) for head in (HEAD, INDUCTION_HEAD)}
 
 
 def skip_trigrams_normed(options: Namespace) -> dict[str, Any]:
-    """With `embedding="normed"`, which runs no MLP."""
-    model = gpt2(options)
-    return {
-        str(head): _race_for_sources(options, head, lambda: normed(model, model.W_E), embedding="normed")
-        for head in (HEAD, INDUCTION_HEAD)
-    }
+    """With `embedding="normed"`, which runs no MLP. It is also timed as on a CPU that has no bfloat16."""
+    model, found = gpt2(options), {}
+
+    def in_float32(head: tlc.Head) -> tlc.SkipTrigrams:
+        with patch("tl_circuits.core.rough.has_fast_bfloat16", return_value=False):
+            return tlc.skip_trigrams(model, head, embedding="normed")
+
+    embed = partial(normed, model, model.W_E)
+    for head in (HEAD, INDUCTION_HEAD):
+        ours, peer, unscreened = _race_for_sources(options, head, embed, partial(in_float32, head), embedding="normed")
+        found[str(head)] = compared(ours, peer) | {"without bfloat16": f"{unscreened}: {ratio(peer, unscreened)}"}
+    return found
 
 
 def large_vocabulary(options: Namespace) -> dict[str, Any]:
