@@ -3,7 +3,6 @@
 from argparse import Namespace
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -16,6 +15,7 @@ from transformer_lens.tools.analysis import attribution_patching
 from weights import gpt2
 
 import tl_circuits as tlc
+from tl_circuits.host.support import read
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADS = [(layer, head) for layer in range(12) for head in range(12)]
@@ -151,20 +151,15 @@ def other_circuits(options: Namespace) -> dict[str, Any]:
 
 
 def checks(options: Namespace) -> dict[str, Any]:
-    """What the check of the model adds to the two quickest benchmarks. On any other it is the same time."""
+    """The check that the model is unchanged, beside the two quickest calls that make it."""
     model, found = gpt2(options), {}
-
-    def unchecked(call: Any) -> Any:
-        with patch("tl_circuits.host.support._faults", return_value={}):
-            return call()
-
     calls = {
-        "composition": partial(tlc.composition, model, "K"),
-        "ov_eigenvalues(embedding='plain')": partial(tlc.ov_eigenvalues, model, embedding="plain"),
+        "composition": (partial(tlc.composition, model, "K"), ("qk", "ov")),
+        "ov_eigenvalues, plain": (partial(tlc.ov_eigenvalues, model, embedding="plain"), ("ov", "embed", "unembed")),
     }
-    for name, call in calls.items():
-        checked, bare = race(call, partial(unchecked, call), device=options.device, rounds=9)
-        found[name] = f"{checked.seconds:.3f} s against {bare.seconds:.3f} s: {checked.seconds / bare.seconds - 1:+.1%}"
+    for name, (call, parts) in calls.items():
+        whole, check = race(call, partial(read, model, *parts), device=options.device)
+        found[name] = f"{check.seconds:.3f} s of {whole.seconds:.3f} s: {ratio(check, whole, decimals=2)}"
     return found
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 Task = tuple[list[str], list[str], dict[str, Any]]
 
-# Cases with a slow peer use small inputs, so that three runs of each take minutes. `FULL_SIZE=1` takes about 40.
+# Cases with a slow peer use small inputs, so that three runs of each take minutes. `FULL_SIZE=1` takes about 45.
 FULL_SIZE = os.environ.get("FULL_SIZE") == "1"
 
 NAMES = [
