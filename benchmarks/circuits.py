@@ -15,7 +15,7 @@ from transformer_lens.tools.analysis import attribution_patching
 from weights import gpt2
 
 import tl_circuits as tlc
-from tl_circuits.host.support import read
+from tl_circuits.model.support import read
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADS = [(layer, head) for layer in range(12) for head in range(12)]

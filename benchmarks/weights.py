@@ -17,8 +17,8 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import tl_circuits as tlc
 from tl_circuits.core.topk import _tile
-from tl_circuits.host.frequencies import frequencies
-from tl_circuits.host.view import View
+from tl_circuits.model.frequencies import frequencies
+from tl_circuits.model.view import View
 
 HEAD = tlc.Head(11, 3)
 INDUCTION_HEAD = tlc.Head(5, 1)

@@ -10,7 +10,7 @@ from models import gain_and_bias, random_model, token_losses
 
 import tl_circuits as tlc
 from tl_circuits.core.corpus import Corpus, divide
-from tl_circuits.studies.bugs import _classified
+from tl_circuits.paper.bugs import _classified
 
 SOURCE, PAIRS, WINDOW = 1, [(2, 3), (4, 5), (6, 7), (8, 9), (10, 11)], 7
 SEARCH = {"sources": SOURCE, "k": 30, "window": WINDOW, "max_tokens": 2000}

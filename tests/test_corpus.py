@@ -13,7 +13,7 @@ import torch
 
 import tl_circuits as tlc
 from tl_circuits.core.corpus import divide
-from tl_circuits.corpora import cells
+from tl_circuits.inputs.corpora import cells
 
 TEXTS = ['“Café,” she said; it costs €3.\n\tNaïve, "quoted" words.', "Second — and last — document."]
 

@@ -8,13 +8,13 @@ from test_device import FEW_HEADS, MANY_HEADS, check_no_growth, checked_model, s
 from test_engine import MLPS
 
 import tl_circuits as tlc
-from tl_circuits.activations.measures import Answer
-from tl_circuits.activations.pairs import read_pairs
-from tl_circuits.core.attention import Attention
-from tl_circuits.host.support import read
-from tl_circuits.interventions.faithfulness import Pairs
-from tl_circuits.interventions.replay import Replay
-from tl_circuits.interventions.shortcut import Shortcut
+from tl_circuits.circuits.faithfulness import Pairs
+from tl_circuits.model.parts.attention import Attention
+from tl_circuits.model.support import read
+from tl_circuits.passes.measures import Answer
+from tl_circuits.passes.pairs import read_pairs
+from tl_circuits.passes.replay import Replay
+from tl_circuits.passes.shortcut import Shortcut
 
 HELD_PATTERNS = "tl_circuits.paths.frozen._HELD_PATTERNS"
 
@@ -39,7 +39,7 @@ def test_a_sweep_takes_a_slower_way_if_a_quick_one_is_wrong_on_any_piece(way, ro
         return tlc.patch(model, clean, corrupt, target=3, nodes=["L0H1", "MLP1"]).tensor
 
     expected = patched()
-    monkeypatch.setattr("tl_circuits.activations.measures.tiles", lambda n, *_: range(n))
+    monkeypatch.setattr("tl_circuits.passes.measures.tiles", lambda n, *_: range(n))
     if way == "our blocks":
         begin = Shortcut.__init__
 
@@ -50,7 +50,7 @@ def test_a_sweep_takes_a_slower_way_if_a_quick_one_is_wrong_on_any_piece(way, ro
         monkeypatch.setattr(Shortcut, "__init__", noting_rows)
         monkeypatch.setattr(Shortcut, "_record", wrong_on_row(clean[row], Shortcut._record))
     else:
-        monkeypatch.setattr("tl_circuits.interventions.sweeper.can_take_shortcut", lambda view: False)
+        monkeypatch.setattr("tl_circuits.passes.sweeper.can_take_shortcut", lambda view: False)
         monkeypatch.setattr(Replay, "_final_stream", wrong_on_row(clean[row], Replay._final_stream))
     close(patched(), expected)
 
@@ -84,7 +84,7 @@ def test_patterns_that_cannot_be_made_again_are_held_after_all(monkeypatch):
     def wrong_in_the_last_piece(attention, stream):
         return remade(attention, stream.roll(1, -1) if len(stream) == 1 else stream)
 
-    monkeypatch.setattr("tl_circuits.host.runs.tiles", lambda n, *_: [slice(0, 2), slice(2, n)])
+    monkeypatch.setattr("tl_circuits.passes.runs.tiles", lambda n, *_: [slice(0, 2), slice(2, n)])
     monkeypatch.setattr(HELD_PATTERNS, 0)
     monkeypatch.setattr(Attention, "pattern", wrong_in_the_last_piece)
     close(tlc.term_importance(model, tokens).tensor, expected)
@@ -102,7 +102,7 @@ def transfers_of(analysis, model, in_pieces):
 @pytest.mark.stand_in
 @pytest.mark.parametrize("way", ["replayed layers", "whole passes", "remade patterns"])
 def test_transfers_do_not_grow_in_the_slower_ways(way, monkeypatch):
-    monkeypatch.setattr("tl_circuits.interventions.sweeper.can_take_shortcut", lambda view: False)
+    monkeypatch.setattr("tl_circuits.passes.sweeper.can_take_shortcut", lambda view: False)
     monkeypatch.setattr(HELD_PATTERNS, 0)
 
     def analysis(model, tokens):

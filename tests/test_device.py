@@ -17,7 +17,7 @@ from models import SHAPE, close, random_model, random_tokens, sums
 
 import tl_circuits as tlc
 from tl_circuits.core import devices
-from tl_circuits.host.support import read
+from tl_circuits.model.support import read
 
 TEXT = torch.randint(1, SHAPE["d_vocab"], (600,), generator=torch.Generator().manual_seed(0))
 FEW_HEADS, MANY_HEADS = 2, 4

@@ -11,7 +11,7 @@ from families import FAMILIES, OTHERS, WINDOW, bridge, hooked, plain
 from models import MAJOR, close, differ
 
 import tl_circuits as tlc
-from tl_circuits.host.support import read
+from tl_circuits.model.support import read
 
 pytestmark = pytest.mark.skipif(MAJOR < 3, reason="TransformerLens 2 has no bridge, and holds transformers back")
 

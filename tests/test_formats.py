@@ -19,7 +19,7 @@ import torch
 
 import tl_circuits as tlc
 from tl_circuits.core.corpus import fingerprint
-from tl_circuits.corpora import cells, json_rows
+from tl_circuits.inputs.corpora import cells, json_rows
 
 TEXTS = ['“Café,” she said;\n\t"quoted" words, [and] {braces}.', "text", "1984", "Last — 語 😀 document."]
 ROWS = [{"id": f"doc-{number}", "text": text} for number, text in enumerate(TEXTS)]

@@ -7,11 +7,11 @@ import torch
 from models import SHAPE, close, random_model, token_losses, wired_induction
 
 import tl_circuits as tlc
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.token_matrix import token_matrix_held
-from tl_circuits.host.tokenizer import BUNDLED
-from tl_circuits.host.view import View
-from tl_circuits.studies.screening import leading_heads
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.token_matrix import token_matrix_held
+from tl_circuits.model.tokenizer import BUNDLED
+from tl_circuits.model.view import View
+from tl_circuits.paper.screening import leading_heads
 from tl_circuits.weights.eigenvalues import matching_positivity
 
 

@@ -16,8 +16,8 @@ from test_training import TEXT, fresh
 from tokenizers import Tokenizer, models
 
 import tl_circuits as tlc
-from tl_circuits.corpora.documents import Documents
-from tl_circuits.host import library
+from tl_circuits.inputs.corpora.documents import Documents
+from tl_circuits.model import library
 from tl_circuits.training import trainer
 
 capped = pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps and reports a process's memory")

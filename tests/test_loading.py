@@ -81,7 +81,7 @@ def test_a_bad_precision_or_revision_is_refused(options, message):
 def test_bundled_models_are_whatever_their_folder_holds(tmp_path, monkeypatch):
     tlc.save(tlc.attn_only(3, **SHAPE), tmp_path / "other-3l")
     (tmp_path / "not-a-model").mkdir()
-    monkeypatch.setattr("tl_circuits.host.loading.BUNDLED", tmp_path)
+    monkeypatch.setattr("tl_circuits.model.loading.BUNDLED", tmp_path)
     assert tlc.load("other-3l").cfg.n_layers == 3
     with pytest.raises(tlc.CircuitsError, match="no model or folder named 'other-9l'. Give one of other-3l, a saved"):
         tlc.load("other-9l")

@@ -10,7 +10,7 @@ from slow_model import Cut, SlowModel, graph_of
 from test_engine import MLPS
 
 import tl_circuits as tlc
-from tl_circuits.interventions import replay, shortcut
+from tl_circuits.passes import replay, shortcut
 
 ANSWER = {"target": [3, 4, 5], "versus": 6}
 CLEAN = ["def add(a, b): return a + b", "import os, os", "for name in names: print(name)"]
@@ -36,7 +36,7 @@ def test_patch_equals_the_slow_model_however_it_is_run(host, seed, way, monkeypa
     if way == "whole passes":
         model.add_hook("hook_embed", lambda x, hook: None)
     if way == "replayed layers":
-        monkeypatch.setattr("tl_circuits.interventions.sweeper.can_take_shortcut", lambda view: False)
+        monkeypatch.setattr("tl_circuits.passes.sweeper.can_take_shortcut", lambda view: False)
     monkeypatch.delattr(replay.Replay if way == "our blocks" else shortcut.Shortcut, "run")
     writers, sources_of = graph_of(model)
     reader = [None, ((2, 1), "K"), ("MLP1", None), None, ("logits", None), ((1, 3), "V")][seed]
@@ -150,8 +150,8 @@ def test_many_prompts_are_taken_in_pieces_unless_the_metric_needs_them_all(monke
         {"metric": lambda logits, tokens: logits[:, -1, 3].max()},
     ]
     expected = [tlc.patch(model, clean, corrupt, **measure) for measure in measures]
-    monkeypatch.setattr("tl_circuits.activations.measures.tiles", lambda n, *_: range(0, n, 3))
-    monkeypatch.setattr("tl_circuits.activations.measures._UNSPLIT_LOGITS", 0)
+    monkeypatch.setattr("tl_circuits.passes.measures.tiles", lambda n, *_: range(0, n, 3))
+    monkeypatch.setattr("tl_circuits.passes.measures._UNSPLIT_LOGITS", 0)
     sizes.clear()
     for measure, whole, is_split in zip(measures, expected, [False, True, True, False, False, False], strict=True):
         result = tlc.patch(model, clean, corrupt, **measure)
@@ -168,7 +168,7 @@ def test_only_the_scored_logits_are_made(monkeypatch):
     model = random_model(**MLPS)
     tokens = random_tokens(model)
     expected = tlc.patch(model, tokens, tokens.flip(0), target=3).tensor
-    monkeypatch.delattr("tl_circuits.core.unembedding.Unembedding.uncapped")
+    monkeypatch.delattr("tl_circuits.model.parts.unembedding.Unembedding.uncapped")
     assert torch.equal(tlc.patch(model, tokens, tokens.flip(0), target=3).tensor, expected)
     with pytest.raises(AttributeError):
         tlc.patch(model, tokens, tokens.flip(0), metric=last_logit)

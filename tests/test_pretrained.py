@@ -10,10 +10,10 @@ from models import MAJOR, close, own_logits, random_tokens, skip_if_offline, tok
 from tasks import PUBLISHED_HEADS, indirect_object
 
 import tl_circuits as tlc
-from tl_circuits.core.batch import Batch
-from tl_circuits.host.frequencies import frequencies
-from tl_circuits.host.view import View
-from tl_circuits.interventions.replay import Replay
+from tl_circuits.inputs.batch import Batch
+from tl_circuits.model.frequencies import frequencies
+from tl_circuits.model.view import View
+from tl_circuits.passes.replay import Replay
 
 GPT2, PYTHIA, SMOL = FAMILIES = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 INDUCTION = [(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)]
@@ -120,7 +120,7 @@ def test_no_glitch_token_tops_gpt2s_tables():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_raw_processed_and_in_half_precision(name, monkeypatch):
     # The frequency estimate takes a pass, and Pythia's own pass is far off in half precision.
-    monkeypatch.setattr("tl_circuits.host.frequencies._predicted", lambda view: torch.ones(view.vocabulary.size))
+    monkeypatch.setattr("tl_circuits.model.frequencies._predicted", lambda view: torch.ones(view.vocabulary.size))
     model = pretrained(name)
     tokens = tlc.repeated_tokens(model, batch=2, length=12)
     replay = Replay(View(model), Batch.unpadded(tokens))
@@ -199,7 +199,7 @@ def test_published_attention_only_checkpoints_load_by_name(name, shortformer, tm
     """Their layout and options at a small size, served from a folder in place of the Hub."""
     from models import SHAPE, random_model
 
-    from tl_circuits.host.parameters import architecture_of, weights_of
+    from tl_circuits.model.parameters import architecture_of, weights_of
 
     source = random_model(positions="shortformer" if shortformer else "standard", dtype=torch.float32)
     torch.save(weights_of(source, architecture_of(source, "test")), tmp_path / "model_final.pth")

@@ -14,8 +14,8 @@ from tqdm import tqdm
 import tl_circuits as tlc
 from tl_circuits import cli
 from tl_circuits.core.progress import progress
-from tl_circuits.reporting.frame import render
-from tl_circuits.reporting.wording import for_reader
+from tl_circuits.pages.frame import render
+from tl_circuits.pages.wording import for_reader
 
 
 def run_cli(monkeypatch, capsys, *arguments):

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import tl_circuits as tlc
-from tl_circuits.reporting.contents import SECTIONS
-from tl_circuits.reporting.page import _SurveyPage
-from tl_circuits.studies import survey
+from tl_circuits.pages.contents import SECTIONS
+from tl_circuits.pages.page import _SurveyPage
+from tl_circuits.paper import survey
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ import torch
 from test_report import run_cli
 
 import tl_circuits as tlc
-from tl_circuits.studies.claims.finding import Finding, Measured
+from tl_circuits.paper.claims.finding import Finding, Measured
 from tl_circuits.training import code_recipe
 from tl_circuits.training.loop import TrainingRun
 

@@ -92,4 +92,4 @@ def test_a_transfer_names_the_line_that_caused_it():
     model = tlc.attn_only(0, d_vocab=9, d_model=4, device=stand_in.NAME)
     with stand_in.counting() as transfers:
         tlc.repeated_tokens(model, length=3)
-    assert any(transfer.place.startswith("activations/probes.py:") for transfer in transfers)
+    assert any(transfer.place.startswith("passes/probes.py:") for transfer in transfers)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from toys import ANSWERS, START, accuracy, draw, losses, recall, sorter, sorting
 
 import tl_circuits as tlc
-from tl_circuits.host.parameters import architecture_of, weights_of
+from tl_circuits.model.parameters import architecture_of, weights_of
 from tl_circuits.training.examples import Examples
 from tl_circuits.training.network import Network
 

@@ -88,7 +88,7 @@ def test_each_edge_and_path_equals_enumeration(host, in_pieces, monkeypatch):
         for source, reader in zip(route, route[1:], strict=False):
             edges[source.split(".")[0], reader] += rows[route]
     if in_pieces:
-        monkeypatch.setattr("tl_circuits.activations.measures.tiles", lambda n, *_: range(2))
+        monkeypatch.setattr("tl_circuits.passes.measures.tiles", lambda n, *_: range(2))
     graph = tlc.trace(model, clean, corrupt, target=3, versus=4, n_paths=10)
     assert len(rows.columns) == 196 and len(graph.df) == len(edges)
     for edge in graph.df.itertuples():

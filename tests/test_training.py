@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import tl_circuits as tlc
 from tl_circuits.core.corpus import Corpus, whole
-from tl_circuits.host.parameters import architecture_of, weights_of
+from tl_circuits.model.parameters import architecture_of, weights_of
 from tl_circuits.training.checkpoint import Checkpoint
 from tl_circuits.training.examples import Examples
 from tl_circuits.training.network import Network

@@ -10,7 +10,7 @@ from test_paths import RUN_ANALYSES
 from test_results import ANALYSES, small_model
 
 import tl_circuits as tlc
-from tl_circuits.host import support
+from tl_circuits.model import support
 
 needs_bridge = pytest.mark.skipif(MAJOR < 3, reason="TransformerLens 2 has no bridge")
 TEXTS = ["def add(a, b): return a + b + a + b", "import os, os", "x = x"]
@@ -94,7 +94,7 @@ def test_nan_that_comes_after_a_first_call_is_refused(name):
 def test_large_scores_in_bfloat16_do_not_hide_a_misreading(family, dtype, monkeypatch):
     from families import bridge
 
-    from tl_circuits.host.adapters.bridges import HuggingFaceAdapter
+    from tl_circuits.model.adapters.bridges import HuggingFaceAdapter
 
     (model, misread), rotary = (bridge(family, dtype) for _ in range(2)), HuggingFaceAdapter.rotary
     with torch.no_grad():

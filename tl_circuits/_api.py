@@ -1,28 +1,34 @@
 """Every public name. Adding one here makes it a promise."""
 
-from tl_circuits.activations.head_scores import head_scores
-from tl_circuits.activations.in_context import in_context_score
-from tl_circuits.activations.patterns import attention
-from tl_circuits.activations.probes import repeated_tokens
+from tl_circuits.circuits.ablation import Ablation, ablate, ablate_edge, ablate_except
+from tl_circuits.circuits.patching import patch
+from tl_circuits.circuits.search import find_circuit
+from tl_circuits.circuits.sweep import ablation_sweep
+from tl_circuits.circuits.trace import trace
 from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import Edge, Mlp, Node, Path
 from tl_circuits.core.heads import Head
-from tl_circuits.corpora.reading import read_corpus
-from tl_circuits.host.build import attn_only, attn_only_config
-from tl_circuits.host.library import CircuitMatrix, Model
-from tl_circuits.host.loading import load
-from tl_circuits.host.storage import save
-from tl_circuits.interventions.ablation import Ablation, ablate, ablate_edge, ablate_except
-from tl_circuits.interventions.patching import patch
-from tl_circuits.interventions.sweep import ablation_sweep
+from tl_circuits.inputs.corpora.reading import read_corpus
+from tl_circuits.model.build import attn_only, attn_only_config
+from tl_circuits.model.library import CircuitMatrix, Model
+from tl_circuits.model.loading import load
+from tl_circuits.model.storage import save
+from tl_circuits.pages.explain import explain
+from tl_circuits.pages.page import Report, report
+from tl_circuits.paper.bugs import skip_trigram_bugs
+from tl_circuits.paper.fidelity import table_fidelity
+from tl_circuits.paper.head_scores import head_scores
+from tl_circuits.paper.in_context import in_context_score
+from tl_circuits.paper.induction import induction_circuit
+from tl_circuits.paper.patterns import attention
+from tl_circuits.paper.plane import positivity_plane
+from tl_circuits.paper.reproduce import reproduce
+from tl_circuits.passes.probes import repeated_tokens
 from tl_circuits.paths.attention_terms import expand_attention
 from tl_circuits.paths.importance import composition_importance, term_importance
 from tl_circuits.paths.logits import expand_logits, term_sources
-from tl_circuits.paths.trace import trace
-from tl_circuits.pictures.style import Figure
-from tl_circuits.reporting.explain import explain
-from tl_circuits.reporting.page import Report, report
+from tl_circuits.plots.style import Figure
 from tl_circuits.results.attention import AttentionView
 from tl_circuits.results.base import Result
 from tl_circuits.results.circuit_table import CircuitTable
@@ -42,12 +48,6 @@ from tl_circuits.results.scores import Composition, PositionPreferences, Scores,
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.results.tables import Bigrams, CopyingScores, SkipTrigramBugs, SkipTrigrams, Table
 from tl_circuits.results.tracked import Tracked
-from tl_circuits.studies.bugs import skip_trigram_bugs
-from tl_circuits.studies.circuit import find_circuit
-from tl_circuits.studies.fidelity import table_fidelity
-from tl_circuits.studies.induction import induction_circuit
-from tl_circuits.studies.plane import positivity_plane
-from tl_circuits.studies.reproduce import reproduce
 from tl_circuits.training.tracking import track
 from tl_circuits.training.trainer import train
 from tl_circuits.weights.bigrams import bigrams

@@ -46,7 +46,7 @@ def explain(
     dtype: Dtype = None,
 ) -> None:
     """Write one self-contained HTML page that explains one prediction."""
-    from tl_circuits.host.tokenizer import tokenizer_of  # It is slow to import, and --help should be quick.
+    from tl_circuits.model.tokenizer import tokenizer_of  # It is slow to import, and --help should be quick.
 
     check_outputs([output, *([json] if json else [])], None)
     loaded = load_model(model, device, dtype)

@@ -1,1 +1,1 @@
-"""Private: exact expansions of one run, or of the difference between two."""
+"""Private: exact expansions of one run."""

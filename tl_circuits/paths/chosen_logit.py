@@ -6,12 +6,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.positions import one_for_each_row
 from tl_circuits.core.vocabulary import TokensLike
-from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import ActivationCache, Model
-from tl_circuits.host.runs import Run
-from tl_circuits.host.support import EVERY_PART, read
+from tl_circuits.inputs.positions import one_for_each_row
+from tl_circuits.inputs.reading import Input
+from tl_circuits.model.library import ActivationCache, Model
+from tl_circuits.model.support import EVERY_PART, read
+from tl_circuits.passes.runs import Run
 from tl_circuits.paths.frozen import Frozen, OneForEachRow
 
 # The axis `read` has the positions that are explained: all of them, or one for each row.

@@ -16,14 +16,14 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_circuits.core.attention import Attention, Pattern, PerHead
 from tl_circuits.core.devices import check_fits
 from tl_circuits.core.graph import EMBED, Mlp, Node, Path
 from tl_circuits.core.heads import Head
-from tl_circuits.core.norms import Stream
-from tl_circuits.host.checks import Gap, first_fault, pattern_gap, refuse_unless_close, vector_gap
-from tl_circuits.host.hooks import hook_name
-from tl_circuits.host.runs import Run
+from tl_circuits.model.checks import Gap, first_fault, pattern_gap, refuse_unless_close, vector_gap
+from tl_circuits.model.hooks import hook_name
+from tl_circuits.model.parts.attention import Attention, Pattern, PerHead
+from tl_circuits.model.parts.norms import Stream
+from tl_circuits.passes.runs import Run
 
 _HELD_PATTERNS = 2**25  # With more numbers than this in a piece's patterns, each is made again when it is needed.
 

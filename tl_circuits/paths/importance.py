@@ -15,17 +15,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.activations.scored import Scored, scored_predictions
 from tl_circuits.core.errors import check_choice
-from tl_circuits.core.norms import Stream
-from tl_circuits.core.positions import Positions
 from tl_circuits.core.statistics import TokenMean
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import ActivationCache, Model
-from tl_circuits.host.runs import Run
-from tl_circuits.host.support import read_linear
-from tl_circuits.host.view import View
+from tl_circuits.inputs.positions import Positions
+from tl_circuits.inputs.reading import Input
+from tl_circuits.inputs.scored import Scored, scored_predictions
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.library import ActivationCache, Model
+from tl_circuits.model.parts.norms import Stream
+from tl_circuits.model.support import read_linear
+from tl_circuits.model.view import View
+from tl_circuits.passes.runs import Run
 from tl_circuits.paths.frozen import Frozen, Pieces, on_frozen_run
 from tl_circuits.results.findings import TermImportance
 from tl_circuits.results.tables import Table

@@ -15,17 +15,17 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.activations.labels import token_labels
-from tl_circuits.core.attention import future
 from tl_circuits.core.devices import check_fits
 from tl_circuits.core.graph import EMBED, Node, NodesLike, Path
 from tl_circuits.core.heads import Head
-from tl_circuits.core.norms import Stream
 from tl_circuits.core.vocabulary import TokensLike
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.inputs import Input
-from tl_circuits.host.library import ActivationCache, Model
-from tl_circuits.host.view import View
+from tl_circuits.inputs.reading import Input
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.library import ActivationCache, Model
+from tl_circuits.model.parts.attention import future
+from tl_circuits.model.parts.norms import Stream
+from tl_circuits.model.view import View
+from tl_circuits.passes.labels import token_labels
 from tl_circuits.paths.chosen_logit import ChosenLogit, Direction, Term
 from tl_circuits.paths.frozen import Frozen, Pieces, ZWhereRead, on_frozen_run
 from tl_circuits.paths.orders import MAX_TERMS, check_terms, count_paths, highest_order, listing_key

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.heads import HeadLike, parse_head
-from tl_circuits.pictures import charts
-from tl_circuits.pictures.attention import attention_html
-from tl_circuits.pictures.style import Figure
+from tl_circuits.plots import charts
+from tl_circuits.plots.attention import attention_html
+from tl_circuits.plots.style import Figure
 from tl_circuits.results.scores import TokenPairs
 
 _MOST_SHOWN = 2**22

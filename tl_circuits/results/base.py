@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tl_circuits.core.errors import check_choice, check_count
 from tl_circuits.core.text import printable
-from tl_circuits.pictures.style import Figure, short_number, standalone_html
+from tl_circuits.plots.style import Figure, short_number, standalone_html
 from tl_circuits.results.differences import refuse, shared_fields
 from tl_circuits.results.display import formatted, readable, safe_to_print, table_html
 

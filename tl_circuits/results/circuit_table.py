@@ -7,8 +7,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import Figure, token_label
+from tl_circuits.plots import charts
+from tl_circuits.plots.style import Figure, token_label
 from tl_circuits.results.display import safe_to_print
 from tl_circuits.results.scores import Scores, tidy
 

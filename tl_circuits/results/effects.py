@@ -9,8 +9,8 @@ import pandas as pd
 
 from tl_circuits.core.graph import Node, Wiring
 from tl_circuits.core.heads import Head
-from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import Figure, token_label
+from tl_circuits.plots import charts
+from tl_circuits.plots.style import Figure, token_label
 from tl_circuits.results.scores import Axis, Scores
 
 _MOST_ROWS = 32

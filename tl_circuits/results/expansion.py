@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.errors import CircuitsError, check_choice
-from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import Figure
+from tl_circuits.plots import charts
+from tl_circuits.plots.style import Figure
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
 from tl_circuits.results.differences import check_shapes, difference, refuse, token_notes
 from tl_circuits.results.scores import at_chosen_positions, check_same_positions, counting_axis, tidy, with_tokens

@@ -8,9 +8,9 @@ import pandas as pd
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import EMBED, LOGITS, Edge
 from tl_circuits.core.heads import Head, HeadGrid, parse_head
-from tl_circuits.pictures import charts, paper
-from tl_circuits.pictures.circuit import circuit_diagram
-from tl_circuits.pictures.style import Figure
+from tl_circuits.plots import charts, paper
+from tl_circuits.plots.circuit import circuit_diagram
+from tl_circuits.plots.style import Figure
 from tl_circuits.results.base import Summary
 from tl_circuits.results.differences import check_shapes, frame_difference
 from tl_circuits.results.scores import Scores

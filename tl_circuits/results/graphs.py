@@ -10,9 +10,9 @@ import pandas as pd
 from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.core.graph import Edge, Mlp, Path, Wiring
 from tl_circuits.core.heads import Head
-from tl_circuits.pictures import charts
-from tl_circuits.pictures.circuit import circuit_diagram
-from tl_circuits.pictures.style import Figure
+from tl_circuits.plots import charts
+from tl_circuits.plots.circuit import circuit_diagram
+from tl_circuits.plots.style import Figure
 from tl_circuits.results.effects import NodeEffects, by_size
 from tl_circuits.results.scores import Scores
 from tl_circuits.results.tables import Table

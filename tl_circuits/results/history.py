@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import Figure
+from tl_circuits.plots import charts
+from tl_circuits.plots.style import Figure
 from tl_circuits.results.base import Ranking, ranked_by
 from tl_circuits.results.tables import Table
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tl_circuits.core.atomic import check_writable, write_file
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.pictures.images import image_bytes
+from tl_circuits.plots.images import image_bytes
 from tl_circuits.results.base import Result
 from tl_circuits.results.display import table_html
 from tl_circuits.results.records import record, result_csv

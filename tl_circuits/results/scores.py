@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, check_fits, tiles
 from tl_circuits.core.heads import HeadGrid, HeadLike
-from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import Figure, token_label
+from tl_circuits.plots import charts
+from tl_circuits.plots.style import Figure, token_label
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
 from tl_circuits.results.differences import check_shapes, extras_difference, refuse, token_notes
 from tl_circuits.results.display import readable, safe_to_print

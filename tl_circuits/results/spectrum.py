@@ -9,8 +9,8 @@ from torch import Tensor
 from tl_circuits.core import lowrank
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.heads import HeadGrid, HeadsLike
-from tl_circuits.pictures import paper
-from tl_circuits.pictures.style import Figure
+from tl_circuits.plots import paper
+from tl_circuits.plots.style import Figure
 from tl_circuits.results.base import Ranking, Result, Summary
 from tl_circuits.results.differences import check_shapes, difference
 from tl_circuits.results.scores import Scores, counting_axis, head_axis, tidy

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.text import visible
-from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import Figure, token_label
+from tl_circuits.plots import charts
+from tl_circuits.plots.style import Figure, token_label
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
 from tl_circuits.results.differences import difference, frame_difference, refuse
 from tl_circuits.results.display import readable, safe_to_print, token_columns

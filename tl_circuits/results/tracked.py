@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.pictures import charts
-from tl_circuits.pictures.style import Figure, plain_label
+from tl_circuits.plots import charts
+from tl_circuits.plots.style import Figure, plain_label
 from tl_circuits.results.base import Ranking, Result, ranked_by
 from tl_circuits.results.differences import refuse
 from tl_circuits.results.display import safe_to_print

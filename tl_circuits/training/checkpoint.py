@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tl_circuits.core.atomic import leftovers, write_file
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.host.own_files import CHECKPOINT_FOLDER, STATE
-from tl_circuits.host.storage import check_version
+from tl_circuits.model.own_files import CHECKPOINT_FOLDER, STATE
+from tl_circuits.model.storage import check_version
 
 FORMAT_VERSION = 1
 

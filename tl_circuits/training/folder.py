@@ -9,8 +9,8 @@ from pathlib import Path
 from tl_circuits.core.atomic import PARTIAL, check_writable, finish_replacing, write_file
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.locking import LOCK, locked
-from tl_circuits.host import own_files
-from tl_circuits.host.own_files import CHECKPOINT_FOLDER, JOB, MODEL_FILES, STATE, TOKENIZER, model_files, run_files
+from tl_circuits.model import own_files
+from tl_circuits.model.own_files import CHECKPOINT_FOLDER, JOB, MODEL_FILES, STATE, TOKENIZER, model_files, run_files
 
 _SNAPSHOTS = "snapshots"
 _SNAPSHOT = re.compile(r"step-\d{6,}")

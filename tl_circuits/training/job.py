@@ -10,12 +10,12 @@ from typing import Any
 from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.devices import choose_device
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
-from tl_circuits.corpora.reading import read_corpus
-from tl_circuits.corpora.released import released_files
-from tl_circuits.host.build import attn_only, attn_only_config
-from tl_circuits.host.own_files import JOB, STATE
-from tl_circuits.host.storage import check_version
-from tl_circuits.host.tokenizer import assemble, describe
+from tl_circuits.inputs.corpora.reading import read_corpus
+from tl_circuits.inputs.corpora.released import released_files
+from tl_circuits.model.build import attn_only, attn_only_config
+from tl_circuits.model.own_files import JOB, STATE
+from tl_circuits.model.storage import check_version
+from tl_circuits.model.tokenizer import assemble, describe
 from tl_circuits.results.history import History
 from tl_circuits.training import code_recipe
 from tl_circuits.training.folder import RunFolder

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
-from tl_circuits.core.architecture import Architecture
 from tl_circuits.core.devices import CPU, check_fits
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.model.architecture import Architecture
 from tl_circuits.training.folder import RunFolder
 
 _SMALLER_STEP = "Lower batch_size (--batch-size) or n_ctx."

@@ -13,11 +13,11 @@ from torch.nn import Module
 
 from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.core.progress import progress
-from tl_circuits.host.library import Model
-from tl_circuits.host.parameters import architecture_of, set_weights, weights_of
-from tl_circuits.host.provenance import Provenance, provenance, set_provenance
-from tl_circuits.host.storage import save
-from tl_circuits.host.view import View
+from tl_circuits.model.library import Model
+from tl_circuits.model.parameters import architecture_of, set_weights, weights_of
+from tl_circuits.model.provenance import Provenance, provenance, set_provenance
+from tl_circuits.model.storage import save
+from tl_circuits.model.view import View
 from tl_circuits.training.checkpoint import Checkpoint
 from tl_circuits.training.examples import Examples, sent_together
 from tl_circuits.training.folder import snapshot_folder

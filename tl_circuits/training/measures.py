@@ -6,15 +6,15 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from tl_circuits.activations.head_scores import head_scores
-from tl_circuits.activations.in_context import copy_losses
-from tl_circuits.activations.probes import repeated_tokens
 from tl_circuits.core.devices import tiles
-from tl_circuits.host.borrowing import borrowed
-from tl_circuits.host.frequencies import ordinary_tokens
-from tl_circuits.host.hooks import suspended
-from tl_circuits.host.library import Model
-from tl_circuits.host.view import View
+from tl_circuits.model.borrowing import borrowed
+from tl_circuits.model.frequencies import ordinary_tokens
+from tl_circuits.model.hooks import suspended
+from tl_circuits.model.library import Model
+from tl_circuits.model.view import View
+from tl_circuits.paper.head_scores import head_scores
+from tl_circuits.paper.in_context import copy_losses
+from tl_circuits.passes.probes import repeated_tokens
 from tl_circuits.weights.eigenvalues import ov_eigenvalues
 
 _OF_HEADS = ("previous_token", "induction", "positivity")

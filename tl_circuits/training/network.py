@@ -9,8 +9,8 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from tl_circuits.core.architecture import Architecture, Weights
 from tl_circuits.core.devices import working_dtype
+from tl_circuits.model.architecture import Architecture, Weights
 from tl_circuits.training.examples import Examples
 
 ByHead = Float[Tensor, "batch head seq d_head"]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.host.view import View
+from tl_circuits.model.view import View
 
 Rows = Int[Tensor, "rows seq"]
 Sampler = Callable[[int, torch.Generator], Any]

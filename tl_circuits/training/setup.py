@@ -7,13 +7,13 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from tl_circuits.core.architecture import Architecture, Weights
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.host.borrowing import borrowed
-from tl_circuits.host.hooks import has_hooks, suspended
-from tl_circuits.host.library import Model
-from tl_circuits.host.parameters import live_weight
-from tl_circuits.host.view import View
+from tl_circuits.model.architecture import Architecture, Weights
+from tl_circuits.model.borrowing import borrowed
+from tl_circuits.model.hooks import has_hooks, suspended
+from tl_circuits.model.library import Model
+from tl_circuits.model.parameters import live_weight
+from tl_circuits.model.view import View
 from tl_circuits.training.network import is_bias
 
 _OWN_LOOP = "or train it with a PyTorch loop of your own."

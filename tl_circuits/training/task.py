@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.positions import as_positions, mask_for_length
-from tl_circuits.host.library import Model
-from tl_circuits.host.view import View
+from tl_circuits.inputs.positions import as_positions, mask_for_length
+from tl_circuits.model.library import Model
+from tl_circuits.model.view import View
 from tl_circuits.training.measures import task_figures
 from tl_circuits.training.recipe import Recipe
 from tl_circuits.training.rows import Rows, Sampled, Stored

@@ -8,14 +8,14 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from tl_circuits.activations.in_context import in_context_score
-from tl_circuits.core.batch import Batch
 from tl_circuits.core.corpus import as_corpus, divide, fingerprint
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.host.frequencies import check_predictable
-from tl_circuits.host.hooks import suspended
-from tl_circuits.host.library import Model
-from tl_circuits.host.view import View
+from tl_circuits.inputs.batch import Batch
+from tl_circuits.model.frequencies import check_predictable
+from tl_circuits.model.hooks import suspended
+from tl_circuits.model.library import Model
+from tl_circuits.model.view import View
+from tl_circuits.paper.in_context import in_context_score
 from tl_circuits.training.recipe import Recipe
 
 _HELD_OUT_TOKENS = 2**14

@@ -15,11 +15,11 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU, DtypeName, working_dtype
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.progress import progress
-from tl_circuits.host.borrowing import borrowed
-from tl_circuits.host.frequencies import TokenUse
-from tl_circuits.host.library import Model
-from tl_circuits.host.loading import load, names_many_steps
-from tl_circuits.host.view import View
+from tl_circuits.model.borrowing import borrowed
+from tl_circuits.model.frequencies import TokenUse
+from tl_circuits.model.library import Model
+from tl_circuits.model.loading import load, names_many_steps
+from tl_circuits.model.view import View
 from tl_circuits.results.base import Result
 from tl_circuits.results.scores import Scores, counting_axis, head_axis
 from tl_circuits.results.tracked import Tracked, stacked

@@ -15,12 +15,12 @@ from tl_circuits.core.arithmetic import without_autocast
 from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.devices import has_fast_bfloat16
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.positions import Positions
 from tl_circuits.core.vocabulary import Token
-from tl_circuits.host.library import Model
-from tl_circuits.host.parameters import architecture_of
-from tl_circuits.host.storage import save
-from tl_circuits.host.view import View
+from tl_circuits.inputs.positions import Positions
+from tl_circuits.model.library import Model
+from tl_circuits.model.parameters import architecture_of
+from tl_circuits.model.storage import save
+from tl_circuits.model.view import View
 from tl_circuits.results.history import History
 from tl_circuits.results.tables import columns_of
 from tl_circuits.training.folder import RunFolder

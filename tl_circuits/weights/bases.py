@@ -1,6 +1,6 @@
 """What a circuit's rows or columns stand for: tokens, positions, or the unembedding's directions.
 
-Throughout this package, `X` is the matrix with a row for each token. See `host/embedding.py`.
+Throughout this package, `X` is the matrix with a row for each token. See `model/embedding.py`.
 """
 
 from typing import Any, Literal, get_args
@@ -12,9 +12,9 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.core.heads import Head
-from tl_circuits.core.positions import as_positions
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.view import View
+from tl_circuits.inputs.positions import as_positions
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.view import View
 
 BasisName = Literal["tokens", "positions", "unembedding"]
 EmbeddingName = Literal["auto", "plain", "normed", "mlp0"]

@@ -15,15 +15,15 @@ from tl_circuits.core.corpus import Corpus, as_corpus, divide, whole
 from tl_circuits.core.devices import CPU, vocabulary_tiles
 from tl_circuits.core.errors import check_choice, check_count
 from tl_circuits.core.ngrams import BigramCounts
-from tl_circuits.core.norms import centre
 from tl_circuits.core.progress import progress
 from tl_circuits.core.vocabulary import TokensLike
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.frequencies import Frequencies, check_predictable, frequencies, out_tokens
-from tl_circuits.host.library import Model
-from tl_circuits.host.support import read
-from tl_circuits.host.view import View
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.frequencies import Frequencies, check_predictable, frequencies, out_tokens
+from tl_circuits.model.library import Model
+from tl_circuits.model.parts.norms import centre
+from tl_circuits.model.support import read
+from tl_circuits.model.view import View
 from tl_circuits.results.tables import Bigrams
 from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.omissions import OF_LOGITS, left_out

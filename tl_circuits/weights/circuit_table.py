@@ -8,11 +8,11 @@ from tl_circuits.core.devices import CPU, check_fits
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.core.heads import Head, HeadLike, HeadsLike
 from tl_circuits.core.vocabulary import TokensLike
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.library import Model
-from tl_circuits.host.support import read
-from tl_circuits.host.view import View
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.library import Model
+from tl_circuits.model.support import read
+from tl_circuits.model.view import View
 from tl_circuits.results.circuit_table import CircuitTable
 from tl_circuits.results.scores import Axis
 from tl_circuits.weights.bases import Basis, BasisName, EmbeddingName, through

@@ -17,12 +17,12 @@ from tl_circuits.core.devices import check_fits, working_dtype
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.core.heads import Head, HeadLike, HeadsLike
 from tl_circuits.core.topk import top_k
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.library import CircuitMatrix, Model, factored
-from tl_circuits.host.probe import Part
-from tl_circuits.host.support import read, require
-from tl_circuits.host.view import View
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.library import CircuitMatrix, Model, factored
+from tl_circuits.model.probe import Part
+from tl_circuits.model.support import read, require
+from tl_circuits.model.view import View
 from tl_circuits.weights.bases import Basis, BasisName, EmbeddingName, through
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, OF_QK, left_out
 

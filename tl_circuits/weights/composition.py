@@ -14,15 +14,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.core.attention import Attention, future
 from tl_circuits.core.devices import check_fits, gaussian, generator
 from tl_circuits.core.errors import check_choice
 from tl_circuits.core.lowrank import Thin, pair_norms, reduce_outer, unit
 from tl_circuits.core.progress import progress
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.library import Model
-from tl_circuits.host.support import read
-from tl_circuits.host.view import View
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.library import Model
+from tl_circuits.model.parts.attention import Attention, future
+from tl_circuits.model.support import read
+from tl_circuits.model.view import View
 from tl_circuits.results.scores import Composition, head_axis
 from tl_circuits.weights.circuits import offset_convention
 from tl_circuits.weights.omissions import OF_OV, OF_QK, left_out

@@ -18,12 +18,12 @@ from tl_circuits.core.devices import CPU, gaussian, generator, vocabulary_tiles
 from tl_circuits.core.errors import check_count
 from tl_circuits.core.heads import Head, HeadsLike, by_layer
 from tl_circuits.core.progress import progress
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.frequencies import trained_tokens
-from tl_circuits.host.library import Model
-from tl_circuits.host.support import read
-from tl_circuits.host.view import View
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.frequencies import trained_tokens
+from tl_circuits.model.library import Model
+from tl_circuits.model.support import read
+from tl_circuits.model.view import View
 from tl_circuits.results.tables import CopyingScores
 from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.eigenvalues import once_per_kind, unembed_times_embed

@@ -17,10 +17,10 @@ from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.core.heads import Head, HeadLike, HeadsLike
 from tl_circuits.core.progress import progress
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.library import Model
-from tl_circuits.host.support import read
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.library import Model
+from tl_circuits.model.support import read
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.results.tables import Table, columns_of
 from tl_circuits.weights.bases import EmbeddingName, through

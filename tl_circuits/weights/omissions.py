@@ -1,6 +1,6 @@
 """What an analysis of weights leaves out of a model, in words for its result."""
 
-from tl_circuits.host.view import View
+from tl_circuits.model.view import View
 
 _SENTENCES = {
     "QK norm": "QK norm's gains are folded in, but not its division of each query and key by its own size.",

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import check_choice, check_count
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.frequencies import frequencies
-from tl_circuits.host.hooks import hook_name, suspended
-from tl_circuits.host.library import Model
-from tl_circuits.host.support import read
-from tl_circuits.host.view import View
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.frequencies import frequencies
+from tl_circuits.model.hooks import hook_name, suspended
+from tl_circuits.model.library import Model
+from tl_circuits.model.support import read
+from tl_circuits.model.view import View
 from tl_circuits.results.scores import PositionPreferences, counting_axis, head_axis
 
 _TOKENS, _FEWEST_ROWS = 2048, 16

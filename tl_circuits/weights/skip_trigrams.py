@@ -20,12 +20,12 @@ from tl_circuits.core.errors import check_count
 from tl_circuits.core.heads import Head, HeadsLike, by_layer
 from tl_circuits.core.ngrams import TripleCounts, count_triples
 from tl_circuits.core.vocabulary import Token, TokensLike, Vocabulary
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.frequencies import frequencies, out_tokens
-from tl_circuits.host.library import Model
-from tl_circuits.host.support import EVERY_PART, read
-from tl_circuits.host.view import View
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.frequencies import frequencies, out_tokens
+from tl_circuits.model.library import Model
+from tl_circuits.model.support import EVERY_PART, read
+from tl_circuits.model.view import View
 from tl_circuits.results.tables import SkipTrigrams
 from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.circuits import offset_convention

@@ -13,14 +13,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.core.attention import Attention
 from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.lowrank import Thin, pair_norms, pair_products, reduce_outer, unit
-from tl_circuits.host.borrowing import analysis
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.library import Model
-from tl_circuits.host.support import EVERY_PART, read
-from tl_circuits.host.view import View
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.library import Model
+from tl_circuits.model.parts.attention import Attention
+from tl_circuits.model.support import EVERY_PART, read
+from tl_circuits.model.view import View
 from tl_circuits.results.findings import ResidualSubspaces
 from tl_circuits.results.scores import Scores, head_axis
 from tl_circuits.weights.composition import layer_groups, reader, writer

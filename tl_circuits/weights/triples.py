@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_circuits.core.attention import Attention
 from tl_circuits.core.devices import tiles
 from tl_circuits.core.heads import Head, by_layer
 from tl_circuits.core.progress import progress
 from tl_circuits.core.search import Product, best_rows
-from tl_circuits.host.embedding import Embedding
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.parts.attention import Attention
 
 _SOURCES_AT_ONCE = 128
 

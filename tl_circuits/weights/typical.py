@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.heads import Head
-from tl_circuits.host.embedding import Embedding
-from tl_circuits.host.frequencies import ordinary_tokens
-from tl_circuits.host.hooks import hook_name, suspended
+from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.frequencies import ordinary_tokens
+from tl_circuits.model.hooks import hook_name, suspended
 
 _ROWS, _LENGTH = 8, 24
 _TOKENS_A_ROW = 6  # With tokens that recur, a head that looks for its own token does not seem to look at itself.

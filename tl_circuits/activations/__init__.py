@@ -1,1 +1,0 @@
-"""Private: analyses of runs."""

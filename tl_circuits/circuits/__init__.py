@@ -1,0 +1,1 @@
+"""Private: tracing, patching, ablating, and the search for circuits."""

@@ -1,0 +1,20 @@
+"""The numbers of an explanation as results, so that they print, plot and save like any other."""
+
+import pandas as pd
+
+from tl_circuits.model.view import View
+from tl_circuits.results.tables import Table, columns_of
+
+
+def as_table(view: View, frame: pd.DataFrame, title: str, *, value: str, unit: str, names: list[str]) -> Table:
+    """`value` is the main column, and `names` are the columns that say which row is which."""
+    return Table(
+        title=title,
+        tensor=columns_of(frame, value, view.raw_W_E.new_empty(0, dtype=view.dtype)),
+        _frame=frame.reset_index(drop=True),
+        _value=value,
+        _unit=unit,
+        _label=" ".join(f"{{{name}}}" for name in names),
+        _of=" and ".join(names),
+        _signed=True,
+    )

@@ -1,0 +1,1 @@
+"""Private: prompts, chats, ids and corpora, as batches of tokens."""

@@ -1,1 +1,0 @@
-"""Private: the patch engine, and the ablations and sweeps that use it."""

@@ -1,0 +1,81 @@
+"""A quick summary of all that a model's forward pass depends on, so that a check never outlives what it checked.
+
+Version counters won't do: an edit through `.data` leaves them as they were. So the tensors' bits are added up.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tl_circuits.model.library import Model
+
+_SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN = (bool, int, float, str, type(None), torch.dtype)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+
+def _summary(value: Any, depth: int = 2) -> Any:
+    """Plain values as they are, containers to this depth, and anything else by its identity."""
+    if isinstance(value, _PLAIN):
+        return value if value == value else "NaN"  # NaN would never equal an earlier summary.
+    if isinstance(value, dict) and depth:
+        return [(key, _summary(item, depth - 1)) for key, item in value.items()]
+    if isinstance(value, list | tuple | set) and depth:
+        return [_summary(item, depth - 1) for item in value]
+    return id(value)
+
+
+def _settings(module: nn.Module) -> Iterator[Any]:
+    """Which module this is, its PyTorch hooks, and its switches, such as whether a LoRA adapter is on."""
+    state = vars(module)
+    suspendable = state.get("fwd_hooks")
+    yield id(module), id(type(module).forward), len(module._forward_pre_hooks)
+    if suspendable is not None:  # A hook point. Checks are made with TransformerLens's own hooks suspended.
+        yield len(module._forward_hooks) - len(suspendable)
+        return
+    yield list(module._forward_hooks)
+    keeps_scratch = "model_bridge" in type(module).__module__  # A bridge notes its last pass in private attributes.
+    for name in state.keys() - _OF_EVERY_MODULE:
+        if not (keeps_scratch and name.startswith("_")):
+            yield name, _summary(state[name], depth=1 if keeps_scratch else 2)
+
+
+def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
+    """The sum of the tensor's bits, read as whole numbers."""
+    whole_numbers = _SAME_SIZE.get(tensor.element_size())
+    if whole_numbers is None or tensor.is_meta or tensor.is_quantized:
+        return torch.zeros((), dtype=torch.int64, device=device)
+    return tensor.detach().view(whole_numbers).sum(dtype=whole_numbers).to(device, torch.int64)
+
+
+def _is_of_attention(name: str) -> bool:
+    return any(part in name for part in ("attn", "ln1", "rotary", "ln_final"))
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    settings: list[Any]
+    checksums: dict[str, int]
+
+    @classmethod
+    def of(cls, model: Model, config: Any, *, attention_only: bool = False) -> "Fingerprint":
+        """Reading every weight takes longer than some analyses of the attention weights, which need only those."""
+        settings = [_summary(vars(options), depth=3) for options in (model.cfg, config) if options is not None]
+        settings.append(len(nn.modules.module._global_forward_hooks))
+        sums: dict[str, Tensor] = {}
+        device = model.W_E.device
+        for path, module in model.named_modules():
+            settings.extend(_settings(module))
+            if attention_only and not _is_of_attention(path):
+                continue
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None:
+                    sums[f"{path}.{name} {tensor.dtype}"] = _checksum(tensor, device)
+        checksums = torch.stack(list(sums.values())).tolist() if sums else []  # One transfer for the whole model.
+        return cls(settings, dict(zip(sums, checksums, strict=True)))
+
+    def is_part_of(self, earlier: "Fingerprint") -> bool:
+        return self.settings == earlier.settings and self.checksums.items() <= earlier.checksums.items()

@@ -1,0 +1,146 @@
+"""Models by name."""
+
+import io
+import shlex
+import warnings
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tl_circuits.core.atomic import PENDING
+from tl_circuits.core.devices import DtypeName, choose_device, choose_dtype
+from tl_circuits.core.errors import CircuitsError, first_line, is_integer
+from tl_circuits.model import families, library
+from tl_circuits.model.library import Model
+from tl_circuits.model.own_files import CHECKPOINT_FOLDER, CONFIG, JOB, WEIGHTS
+from tl_circuits.model.storage import open_saved
+from tl_circuits.model.tokenizer import BUNDLED
+
+
+def load(
+    name: str | Path,
+    *,
+    device: str | torch.device | None = None,
+    dtype: DtypeName | torch.dtype | None = None,
+    revision: str | int | None = None,
+) -> Model:
+    """Open a bundled model, a saved folder, or any model that TransformerLens loads.
+
+    The bundled models are attention-only, with 0, 1 and 2 layers, and need no download. `mini-0l`, `mini-1l` and
+    `mini-2l` are the smallest. `code-0l`, `code-1l` and `code-2l` were trained on source code alone.
+
+    Args:
+        name: A bundled model, a folder that `save` or `train` wrote, or a name such as `"gpt2"`.
+        device: Where the model goes. By default a CUDA GPU if there is one, and otherwise the CPU.
+        dtype: Its precision: `"float32"`, `"float64"`, `"float16"`, `"bfloat16"`, or that `torch.dtype`. By default
+            float32, or what it was saved in.
+        revision: A branch, tag or commit on the Hugging Face Hub, such as Pythia's `"step1000"`, or the number of a
+            published training step.
+
+    Returns:
+        An ordinary TransformerLens model: a `TransformerBridge`, or before version 4 usually a `HookedTransformer`.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> model.cfg.n_layers, model.cfg.n_heads
+        (2, 8)
+        >>> model("for name in names").shape[-1]  # A logit for each token of the vocabulary.
+        4096
+    """
+    if not isinstance(name, str | Path):
+        raise CircuitsError(f"load takes a model's name or folder; got {type(name).__name__}.")
+    chosen, path = choose_device(device), Path(name).expanduser()
+    precision = None if dtype is None else choose_dtype(dtype)
+    is_bundled = name in bundled_names()
+    _check_revision(revision, name, is_local=is_bundled or path.is_dir())
+    if is_bundled:
+        return _converted(open_saved(BUNDLED / name, chosen), precision)
+    if path.is_dir() and not _is_hugging_face_folder(path):
+        _check_finished(path)
+        return _converted(open_saved(path, chosen), precision)
+    advice = f"Give one of {', '.join(bundled_names())}, a saved folder, or a name that TransformerLens loads."
+    if path.is_file() or (_looks_local(name) and not path.is_dir()):
+        raise CircuitsError(f"There is no model or folder named {str(name)!r}. {advice}")
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*HookedTransformer.*deprecated")
+            return _pretrained(str(name), chosen, precision or torch.float32, revision)
+    except Exception as error:  # The Hub's client alone has a dozen kinds.
+        reason = first_line(error)[:200]
+        if revision is not None:
+            advice = f"Check that it has the revision {revision!r}."
+        raise CircuitsError(f"TransformerLens cannot load {str(name)!r}: {reason} {advice}") from error
+
+
+def bundled_names() -> list[str]:
+    return sorted(config.parent.name for config in BUNDLED.glob(f"*/{CONFIG}"))
+
+
+def _looks_local(name: str | Path) -> bool:
+    """Whether this is a path, or a slip for a bundled model such as `mini-9l`, and so not worth asking the Hub for."""
+    if isinstance(name, Path) or Path(name).is_absolute() or name.startswith((".", "~")):
+        return True
+    prefixes = tuple(bundled.partition("-")[0] + "-" for bundled in bundled_names())
+    return "/" not in name and name.startswith(prefixes)
+
+
+def names_many_steps(name: str, *, is_repeated: bool) -> bool:
+    """Whether a name that is given for a training step means that step of a published model."""
+    if name in bundled_names() or _looks_local(name) or Path(name).exists():
+        return False
+    return is_repeated or "revision" in families.step_option(name, 0)
+
+
+def _check_finished(folder: Path) -> None:
+    checkpoint = folder / CHECKPOINT_FOLDER
+    has_model = (folder / CONFIG).exists() or (folder / PENDING / CONFIG).exists()
+    if has_model or not checkpoint.is_dir():
+        return
+    if (checkpoint / JOB).exists():
+        remedy = f"Finish it: tl-circuits train -o {shlex.quote(str(folder))} --resume"
+    else:
+        remedy = "Finish it by calling train as before, with resume=True."
+    raise CircuitsError(f"{folder} holds an unfinished run. {remedy}")
+
+
+def _check_revision(revision: Any, name: str | Path, *, is_local: bool) -> None:
+    if revision is None:
+        return
+    is_step = is_integer(revision) and revision >= 0
+    if not (is_step or (isinstance(revision, str) and revision)):
+        raise CircuitsError(f"revision is a branch, tag or commit, or the number of a step; got {revision!r}.")
+    if is_local:  # Hugging Face would ignore the revision, and load what is there.
+        raise CircuitsError(f"{name} is not on the Hub, so it has no revision {revision!r}. Leave revision out.")
+
+
+def _converted(model: Model, dtype: torch.dtype | None) -> Model:
+    if dtype is None:
+        return model
+    with redirect_stdout(io.StringIO()):  # TransformerLens announces each conversion.
+        return model.to(dtype)
+
+
+def _is_hugging_face_folder(folder: Path) -> bool:
+    config = folder / CONFIG
+    return not (folder / WEIGHTS).exists() and config.is_file() and b'"model_type"' in config.read_bytes()
+
+
+def _pretrained(name: str, device: torch.device, dtype: torch.dtype, revision: str | int | None) -> Model:
+    options: dict[str, Any] = {"dtype": dtype}
+    if isinstance(revision, str):
+        options["revision"] = revision
+    elif revision is not None:
+        options |= families.step_option(name, int(revision))
+    if hooked_transformer := library.hooked_transformer():
+        # Folding the norms in half precision would round every weight a second time.
+        is_half = dtype.itemsize < 4
+        loader = hooked_transformer.from_pretrained_no_processing if is_half else hooked_transformer.from_pretrained
+        try:
+            return loader(name, device=str(device), **options)
+        except ValueError:  # A name outside its list.
+            if not library.bridge():
+                raise
+    return library.bridge().boot_transformers(name, device=device, **options)

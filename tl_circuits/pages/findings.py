@@ -1,0 +1,88 @@
+"""What was found, in sentences made from the results."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tl_circuits.pages.frame import Finding
+from tl_circuits.results.base import Result
+from tl_circuits.results.findings import InductionCircuit, TermImportance
+from tl_circuits.results.scores import PositionPreferences
+from tl_circuits.results.spectrum import Spectrum
+from tl_circuits.results.tables import SkipTrigramBugs
+from tl_circuits.weights.copying import COPYING_POSITIVITY
+
+_MOST_NAMED = 5
+
+
+def _names(heads: Sequence[Any]) -> str:
+    names = [str(head) for head in heads[:_MOST_NAMED]]
+    if len(heads) > _MOST_NAMED:
+        names.append(f"{len(heads) - _MOST_NAMED} more")
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
+
+
+def _induction(circuit: InductionCircuit) -> Iterator[Finding]:
+    if not circuit:
+        yield Finding(f"There is no induction circuit. {circuit.reason}", "induction-scores-part")
+        return
+    loss = circuit.ablations.df.set_index("removed")["loss"]
+    rise = loss - loss["nothing"]
+    are, them = ("is an induction head", "it") if len(circuit.heads) == 1 else ("are induction heads", "them")
+    fed = f", fed by {_names(circuit.previous_token_heads)}" if circuit.previous_token_heads else ""
+    control = f", against {rise['control heads']:.2f} for the control heads" if "control heads" in rise else ""
+    yield Finding(
+        f"{_names(circuit.heads)} {are}{fed}; removing {them} costs {rise['induction heads']:.2f} nats on repeated "
+        f"tokens{control}.",
+        "induction-circuit-diagram",
+    )
+    if fed:
+        yield Finding(
+            f"Cutting that link costs {rise['K edges']:.2f} nats at the keys, {rise['Q edges']:.2f} at the queries "
+            f"and {rise['V edges']:.2f} at the values.",
+            "induction-circuit-part",
+        )
+    if circuit.suppressors:
+        text = f"Attending in the same way, but lowering the token found: {_names(circuit.suppressors)}."
+        yield Finding(text, "induction-circuit-part")
+
+
+def _copying(spectrum: Spectrum) -> Iterator[Finding]:
+    copies = spectrum.positivity.df["positivity"] > COPYING_POSITIVITY
+    text = f"Heads that copy, with OV positivity over {COPYING_POSITIVITY}: {copies.sum()} of {len(copies)}."
+    yield Finding(text, "ov-eigenvalues-part")
+
+
+def _previous_token(preferences: PositionPreferences) -> Iterator[Finding]:
+    favourites = preferences.top(preferences.positional.numel())
+    heads = list(favourites.query("mostly_positional and attention > 0.5 and offset == 1")["head"])
+    if heads:
+        text = f"On random tokens, attention goes to the previous token in {_names(heads)}."
+        yield Finding(text, "position-preferences-part")
+
+
+def _importance(importance: TermImportance) -> Iterator[Finding]:
+    rows, names = importance.df, ["the direct path", "single heads", "virtual heads"]
+    saved = rows["reduction"].groupby(rows["order"].clip(upper=2)).sum()
+    parts = [f"{nats:.2f} by {name}" for name, nats in zip(names, saved, strict=False)]
+    positions = importance.conventions.get("positions")
+    where = "on text" if positions is None else f"at positions {positions}"
+    yield Finding(f"Nats a token saved {where}, against even guessing: {_names(parts)}.", "term-importance-part")
+
+
+def _bugs(bugs: SkipTrigramBugs) -> Iterator[Finding]:
+    if count := len(bugs.df):
+        cost = f"{bugs.cost:.1e} ± {bugs.cost_error:.0e}"
+        yield Finding(f"Skip-trigram bugs: {count:,} found, costing {cost} nats a token.", "skip-trigram-bugs-part")
+
+
+_READERS: dict[str, Callable[[Any], Iterator[Finding]]] = {
+    "induction_circuit": _induction,
+    "ov_eigenvalues": _copying,
+    "position_preferences": _previous_token,
+    "term_importance": _importance,
+    "skip_trigram_bugs": _bugs,
+}
+
+
+def findings(results: Mapping[str, Result]) -> list[Finding]:
+    return [finding for name, read in _READERS.items() if name in results for finding in read(results[name])]

@@ -1,0 +1,131 @@
+"""What every page shares: `Report`, and the rendering of a template that extends `frame.html`."""
+
+import base64
+import gzip
+import html
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import jinja2
+import pandas as pd
+
+from tl_circuits.core.atomic import write_file
+from tl_circuits.core.text import printable, visible
+from tl_circuits.pages.glossary import GLOSSARY
+from tl_circuits.plots.attention import circuitsvis_library
+from tl_circuits.plots.style import for_page, plotly_library
+from tl_circuits.results.attention import AttentionView
+from tl_circuits.results.base import Result
+from tl_circuits.results.display import table_html
+from tl_circuits.results.presenting import attention_markup, summary_record, summary_rows
+from tl_circuits.results.records import plain, result_csv
+from tl_circuits.results.spreadsheet import MISREAD, csv_bytes
+
+_LIBRARIES = {"plotly": plotly_library, "circuitsvis": circuitsvis_library}
+
+
+class Finding(NamedTuple):
+    """One of the sentences that open a page, and the id of the element that holds its evidence."""
+
+    text: str
+    evidence: str | None = None
+
+
+class Page(Protocol):
+    """One kind of page. A `Report` gives it to the user."""
+
+    @property
+    def title(self) -> str:
+        """Heads what the report prints."""
+
+    @property
+    def results(self) -> Mapping[str, Result]: ...
+
+    @property
+    def findings(self) -> Sequence[Finding]: ...
+
+    def about(self) -> Mapping[str, Any]:
+        """What the JSON holds beside the findings and the results."""
+
+    def html(self) -> str: ...
+
+
+def _packed_csv(rows: Result | pd.DataFrame) -> str:
+    """A whole table is many times the size of what a page shows of it, so it travels compressed."""
+    contents = result_csv(rows, summary_rows(rows)) if isinstance(rows, Result) else csv_bytes(rows)
+    return base64.b64encode(gzip.compress(contents, compresslevel=6, mtime=0)).decode()
+
+
+def render(template: str, **context: Any) -> str:
+    """A template of this package, which extends `frame.html`. It carries only the libraries that it uses."""
+    used: set[str] = set()
+
+    def use(library: str) -> str:
+        used.add(library)
+        return ""
+
+    loader = jinja2.PackageLoader("tl_circuits.pages", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"allow_nan": False, "separators": (",", ":")}
+    environment.globals.update(
+        use=use,
+        used_libraries=lambda: [_LIBRARIES[name]() for name in sorted(used)],
+        glossary=GLOSSARY,
+        misread=MISREAD,
+    )
+    environment.filters.update(
+        attention_markup=attention_markup,
+        for_page=for_page,
+        packed_csv=_packed_csv,
+        plain=plain,
+        table_html=table_html,
+        visible=visible,
+    )
+    return environment.get_template(template).render(**context)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    """One HTML page, which needs no network, and the results behind it. It shows itself in a notebook."""
+
+    _page: Page
+
+    @property
+    def results(self) -> dict[str, Result]:
+        """The results behind the page, by name. Those that don't apply to the model are absent."""
+        return dict(self._page.results)
+
+    @cached_property
+    def findings(self) -> list[str]:
+        """The sentences that open the page."""
+        return [finding.text for finding in self._page.findings]
+
+    def html(self) -> str:
+        """The page, which makes no network request."""
+        return self._page.html()
+
+    def json(self) -> str:
+        """The numbers behind the page, but for the attention patterns."""
+        results = {
+            name: summary_record(result)
+            for name, result in self._page.results.items()
+            if not isinstance(result, AttentionView)
+        }
+        return json.dumps(plain(self._page.about()) | {"findings": self.findings, "results": results}, allow_nan=False)
+
+    def save(self, path: str | Path) -> Path:
+        """Write the page, atomically."""
+        path = Path(path).expanduser()
+        write_file(path, self.html().encode())
+        return path
+
+    def __repr__(self) -> str:
+        return printable("\n".join([self._page.title, *self.findings]))
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self.html())
+        return f'<div><iframe srcdoc="{page}" style="width:100%;height:720px;border:0"></iframe></div>'

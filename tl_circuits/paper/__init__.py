@@ -1,0 +1,1 @@
+"""Private: the paper's studies."""

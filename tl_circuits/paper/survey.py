@@ -1,0 +1,306 @@
+"""Every analysis that a report shows, run once."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tl_circuits.circuits.sweep import ablation_sweep
+from tl_circuits.core.corpus import Corpus
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.heads import Head
+from tl_circuits.core.progress import progress
+from tl_circuits.core.vocabulary import Token
+from tl_circuits.inputs.batch import Batch
+from tl_circuits.inputs.positions import Positions
+from tl_circuits.inputs.reading import Input, as_batch
+from tl_circuits.inputs.scored import in_words, scored_predictions
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.frequencies import TokenUse
+from tl_circuits.model.library import Model
+from tl_circuits.model.provenance import provenance
+from tl_circuits.model.support import EVERY_PART, read, require
+from tl_circuits.model.token_matrix import token_matrix_held
+from tl_circuits.paper.bugs import skip_trigram_bugs
+from tl_circuits.paper.fidelity import table_fidelity
+from tl_circuits.paper.in_context import in_context_score
+from tl_circuits.paper.induction import MANY_HEADS, circuit_from
+from tl_circuits.paper.induction_evidence import Evidence
+from tl_circuits.paper.patterns import attention
+from tl_circuits.paper.plane import plane_from
+from tl_circuits.paper.screening import screened_sweep
+from tl_circuits.passes.probes import repeated_tokens
+from tl_circuits.paths.attention_terms import expand_attention
+from tl_circuits.paths.importance import composition_importance, term_importance
+from tl_circuits.paths.logits import expand_logits, term_sources
+from tl_circuits.results.base import Result
+from tl_circuits.results.expansion import Expansion
+from tl_circuits.weights.bigrams import bigrams
+from tl_circuits.weights.composition import composition
+from tl_circuits.weights.copying import copying_scores
+from tl_circuits.weights.positions import position_preferences
+from tl_circuits.weights.skip_trigrams import skip_trigrams
+from tl_circuits.weights.subspaces import residual_subspaces
+
+USERS_TEXT = "your text"
+
+_SENTENCE = (
+    "Captain Ashgrove opened the letter. It said that Captain Ashgrove must sail for Valdoria, for Valdoria burned."
+)
+_SHOWN_TOKENS = 48
+_SHOWN_HEADS = 16
+_ROWS = 64  # How many of a task's rows its logits are expanded on.
+_BUG_TOKENS = 20_000  # With less text, hardly any triple is seen often enough to judge.
+_LEADERS = 8
+
+
+@dataclass(frozen=True)
+class _Effort:
+    """How much is measured. None is no limit."""
+
+    text_tokens: int  # About how many of a corpus's tokens,
+    row_length: int | None  # and in rows of what length.
+    costed_tokens: int  # On how many tokens the bugs are costed.
+    vocabulary: int  # How many of the commonest tokens are searched for skip-trigrams.
+    n_sources: int
+    copied_tokens: int | None
+    max_ablated: int | None
+
+
+_FOR_SMALL = _Effort(16_000, None, _BUG_TOKENS, vocabulary=4096, n_sources=30, copied_tokens=None, max_ablated=None)
+_FOR_LARGE = _Effort(2_048, 256, 2_048, vocabulary=2048, n_sources=10, copied_tokens=128, max_ablated=1)
+
+
+class Prediction(NamedTuple):
+    """The one prediction that is followed through the model, as tokens."""
+
+    prompt: list[str]
+    target: str
+    versus: str
+    head: str | None = None  # The one that adds most to the answer.
+
+
+@dataclass(frozen=True)
+class Survey:
+    name: str
+    shape: dict[str, Any]
+    text: str
+    results: dict[str, Result]
+    refusals: dict[str, str]  # Why each missing result does not apply.
+    prediction: Prediction | None
+
+
+class _Surveyor:
+    """Chooses each analysis's input. A later one may build on `results`."""
+
+    def __init__(
+        self, model: Model, input: Input | None, origin: str, positions: Positions | None, start_token: Token | None
+    ) -> None:
+        self.model, self.input, self.origin, self.positions = model, input, origin, positions
+        self.view = view = read(model).starting_with(start_token)
+        self.start = view.vocabulary.stated_start
+        self.has_many_heads = len(view.heads.all()) > MANY_HEADS
+        self.is_large = self.has_many_heads or view.has_mlps
+        self.effort = _FOR_LARGE if self.is_large else _FOR_SMALL
+        self.batch = None if input is None else as_batch(view, input, min_length=2)
+        if positions is not None and (self.batch is None or isinstance(input, Corpus)):
+            raise CircuitsError("positions= needs an input of rows, such as the task's ids, to be positions of.")
+        # On a task, the loss counts only where the answer is, and heads are judged by the task and not by a probe.
+        self.was_taught_task = "task" in provenance(view.model).training and not isinstance(input, Corpus)
+        self.scored = None
+        if self.batch is not None and (positions is not None or self.was_taught_task):
+            self.scored = scored_predictions(view, self.batch, positions)
+        self.evidence = Evidence(view)
+        self.results: dict[str, Any] = {}
+
+    def text(self) -> Any:
+        if self.batch is None:
+            cause = "was trained on a task" if self.was_taught_task else "has no tokenizer to read text with"
+            raise CircuitsError(f"This model {cause}. Pass token ids as the input.")
+        if not isinstance(self.input, Corpus):
+            return self.input
+        rows = self.batch.tokens[:, : self.effort.row_length]
+        stride = max(1, rows.numel() // self.effort.text_tokens)
+        return replace(Batch.unpadded(rows[::stride]), notes=self.batch.notes)
+
+    def excerpt(self) -> Int[Tensor, " seq"]:
+        """A short text to look at."""
+        vocabulary = self.view.vocabulary
+        if self.origin != USERS_TEXT and vocabulary.tokenizer is not None and not self.was_taught_task:
+            ids = [vocabulary.start, *vocabulary.encode(_SENTENCE)]
+            return torch.tensor(ids[: self.view.n_ctx], device=self.view.device)
+        rows = as_batch(self.view, self.text())
+        return rows.tokens[0][rows.real[0]][:_SHOWN_TOKENS]
+
+    def probe(self) -> Tensor:
+        length = max(1, min(16, (self.view.n_ctx - 1) // 2))
+        return repeated_tokens(self.model, batch=1, length=length, start_token=self.start)
+
+    def whole_model(self) -> Evidence:
+        """The evidence, for an analysis that reads every part of the model."""
+        require(self.view, *EVERY_PART)
+        return self.evidence
+
+    def shown_heads(self) -> list[Head]:
+        circuit = self.results.get("induction_circuit")
+        if self.is_large and circuit:
+            return sorted(circuit.previous_token_heads + circuit.heads[:7])[:_SHOWN_HEADS]
+        return self.view.heads.all()[:_SHOWN_HEADS]
+
+    def bugs(self) -> Result:
+        if not isinstance(self.input, Corpus) or len(self.input) < _BUG_TOKENS:
+            raise CircuitsError(f"Finding bugs takes a corpus of {_BUG_TOKENS:,} tokens or more. Give one with --text.")
+        return skip_trigram_bugs(
+            self.model,
+            self.input,
+            n_sources=20,
+            max_tokens=self.effort.costed_tokens,
+            max_vocabulary=self.effort.vocabulary,
+            start_token=self.start,
+        )
+
+    def fidelity(self) -> Result:
+        if self.batch is None or self.scored is None:
+            return table_fidelity(self.model, self.text())
+        destinations = self.batch.as_given(pad(self.scored.mask, (0, 1)))
+        return table_fidelity(self.model, self.text(), positions=destinations)
+
+    def attention_terms(self) -> Result:
+        if not (circuit := self.results.get("induction_circuit")):
+            raise CircuitsError("No induction head was found whose attention could be expanded.")
+        return expand_attention(self.model, self.probe(), circuit.heads[0], max_order=None if self.view.has_mlps else 1)
+
+    def sweep(self) -> Result:
+        if self.scored is not None:
+            return ablation_sweep(self.model, self.text(), loss_positions=self.positions)
+        if self.has_many_heads:
+            with suppress(CircuitsError):  # A model that can't be traced can still be ablated.
+                return screened_sweep(self.view, _LEADERS)
+        return ablation_sweep(self.model, start_token=self.start)
+
+    def logit_paths(self) -> Result:
+        rows = self.excerpt() if self.batch is None or self.scored is None else self.batch[:_ROWS]
+        if self.view.has_mlps:
+            paths = expand_logits(self.model, rows, max_order=0).by("head")
+        else:
+            paths = expand_logits(self.model, rows, max_order=None if self.view.heads.n_layers <= 2 else 2)
+        if self.scored is None:
+            return paths
+        return paths._at(self.scored.mask[:_ROWS], self.scored.conventions)
+
+    @cached_property
+    def prediction(self) -> dict[str, Any]:
+        """One prediction in the excerpt, as arguments of an expansion: the right token against its best rival.
+
+        It is the last that counts in a task. In text it is the last of a pair of tokens seen before, if there is one.
+        """
+        tokens = self.excerpt()
+        ids = tokens.tolist()
+        pairs = list(zip(ids, ids[1:], strict=False))
+        if self.scored is None:
+            places = [place for place, pair in enumerate(pairs) if pair in pairs[:place]] or list(range(len(pairs)))
+        else:
+            places = self.scored.mask[0, : len(pairs)].nonzero()[:, 0].tolist()
+        if not places or self.view.n_outputs < 2:
+            raise CircuitsError("The start of the input holds no prediction to explain.")
+        prompt, target = tokens[: places[-1] + 1], ids[places[-1] + 1]
+        with torch.no_grad():
+            best_two = self.view.run(prompt[None])[0, -1].topk(2).indices.tolist()
+        versus = best_two[1] if best_two[0] == target else best_two[0]
+        return {"input": prompt, "target": target, "versus": versus, "position": -1}
+
+    def prediction_in_words(self) -> Prediction | None:
+        if "prediction_writers" not in self.results:
+            return None
+        chosen = self.prediction
+        target, versus = self.view.outputs.texts([chosen["target"], chosen["versus"]])
+        head = self.leading_writer() if self.view.heads.n_layers else None
+        return Prediction(self.view.vocabulary.texts(chosen["input"].tolist()), target, versus, head)
+
+    def writers(self) -> Expansion:
+        return expand_logits(self.model, **self.prediction, max_order=0).by("head")
+
+    def leading_writer(self) -> str:
+        self.view.heads.need_layers(1, "Following a head")
+        writers = self.results["prediction_writers"] if "prediction_writers" in self.results else self.writers()
+        heads = set(map(str, self.view.heads.all()))
+        return str(next(name for name in writers.top(len(writers.labels), by="highest")["term"] if name in heads))
+
+    def analyses(self) -> dict[str, Callable[[], Result]]:
+        model, effort, positions = self.model, self.effort, self.positions
+        split: Any = "layer" if self.view.heads.n_layers > 1 else None
+        return {
+            "bigrams": lambda: bigrams(model, k=6),
+            "skip_trigrams": lambda: skip_trigrams(
+                model, n_sources=effort.n_sources, max_vocabulary=effort.vocabulary, start_token=self.start
+            ),
+            "table_fidelity": self.fidelity,
+            "skip_trigram_bugs": self.bugs,
+            "position_preferences": lambda: position_preferences(model, length=32),
+            "ov_eigenvalues": lambda: self.evidence.copying,
+            "copying_scores": lambda: copying_scores(model, max_sources=effort.copied_tokens),
+            "q_composition": partial(composition, model, "Q"),
+            "k_composition": lambda: self.evidence.k_composition,
+            "v_composition": partial(composition, model, "V"),
+            "composition_importance": lambda: composition_importance(model, self.text(), positions=positions),
+            "residual_subspaces": lambda: residual_subspaces(model),
+            "induction_circuit": lambda: circuit_from(
+                self.whole_model(), effort.max_ablated if self.has_many_heads else None
+            ),
+            "induction_scores": lambda: self.evidence.induction,
+            "positivity_plane": lambda: plane_from(self.whole_model()),
+            "attention_terms": self.attention_terms,
+            "attention_on_text": lambda: attention(model, self.excerpt(), heads=self.shown_heads()),
+            "attention_on_repeats": lambda: attention(model, self.probe(), heads=self.shown_heads()),
+            "ablation_sweep": self.sweep,
+            "term_importance": lambda: term_importance(model, self.text(), split=split, positions=positions),
+            "logit_paths": self.logit_paths,
+            "in_context_score": lambda: in_context_score(model, self.text(), positions=positions),
+            "prediction_writers": self.writers,
+            "prediction_sources": lambda: term_sources(model, term=f"* -> {self.leading_writer()}", **self.prediction),
+            "prediction_attention": lambda: expand_attention(
+                model, self.prediction["input"], self.leading_writer(), destination=-1
+            ),
+        }
+
+    def shape(self) -> dict[str, Any]:
+        view = self.view
+        shape = {
+            "layers": view.heads.n_layers,
+            "heads a layer": view.heads.n_heads if view.heads.n_layers else 0,
+            "width": view.d_model,
+            "context": view.n_ctx,
+            "vocabulary": view.vocabulary.size,
+            "positions": view.positions,
+            "MLPs": "yes" if view.has_mlps else "none",
+        }
+        if view.n_outputs != view.vocabulary.size:
+            shape["output vocabulary"] = view.n_outputs
+        if self.scored is not None:
+            shape["positions that count"] = in_words(self.scored.mask)
+        return shape
+
+
+@analysis
+def survey(
+    model: Model, input: Input | None, origin: str, positions: Positions | None = None, start_token: Token | None = None
+) -> Survey:
+    """`origin` says in words what `input` is."""
+    surveyor, refusals = _Surveyor(model, input, origin, positions, start_token), {}
+    with token_matrix_held(), ExitStack() as held:
+        with suppress(CircuitsError):  # Each analysis that needs the tokens' frequencies will give the reason.
+            held.enter_context(TokenUse.of(surveyor.view).held())
+        for name, compute in progress(surveyor.analyses().items(), "Analysing"):
+            try:
+                surveyor.results[name] = compute()
+            except CircuitsError as error:
+                refusals[name] = str(error)
+    return Survey(
+        surveyor.view.name, surveyor.shape(), origin, surveyor.results, refusals, surveyor.prediction_in_words()
+    )

@@ -1,0 +1,122 @@
+"""The user's `ActivationCache`, used only once it proves to be of this model, as it is now, on this input."""
+
+import re
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tl_circuits.core.devices import tiles
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.inputs.batch import Batch
+from tl_circuits.model.checks import Gap, first_fault, output_gap, pattern_errors, rounding_of, vector_gap
+from tl_circuits.model.hooks import EMBED, has_hooks, hook_name, suspended
+from tl_circuits.model.view import View
+
+
+def _by_position(name: str, activation: Tensor) -> Tensor:
+    return activation.transpose(1, 2) if name.endswith("pattern") else activation
+
+
+def _described(name: str) -> str:
+    match = re.fullmatch(r"blocks\.(\d+)\..*hook_(\w+)", name)
+    return f"layer {match[1]}'s {match[2]}" if match else "the embedding"
+
+
+class Cache:
+    def __init__(self, view: View, batch: Batch, activations: Any) -> None:
+        if not hasattr(activations, "keys"):
+            raise CircuitsError(
+                f"cache= takes an ActivationCache; got {type(activations).__name__}. "
+                "It is the second item that run_with_cache returns."
+            )
+        self.view, self.batch, self._activations = view, batch, activations
+        self._rounding = rounding_of(view.raw_W_E.dtype)
+        self._trusted: set[str] = set()
+        self._shows_tokens = EMBED in self
+        if self._shows_tokens and (fault := self._first_difference([EMBED], len(batch), hooked=False)):
+            self._refuse_unless_hooks_explain([EMBED], fault)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._activations
+
+    def get(self, names: list[str], rows: slice) -> list[Tensor]:
+        if new := [name for name in names if name not in self._trusted]:
+            self._check(new)
+            self._trusted.update(new)
+        return [self.unchecked(name, rows) for name in names]
+
+    def unchecked(self, name: str, rows: slice) -> Tensor:
+        if name not in self:
+            raise CircuitsError(f"The cache lacks {name!r}. Include it in names_filter, or leave cache= out.")
+        value = self._activations[name]
+        if not getattr(self._activations, "has_batch_dim", True):
+            value = value[None]
+        found, expected = list(_by_position(name, value).shape[:2]), list(self.batch.tokens.shape)
+        if found != expected:
+            raise CircuitsError(
+                f"The cache is of a run shaped {found}, and the input is shaped {expected}. "
+                "Pass the input that the cache was made from."
+            )
+        value, batch = self.view.take(value[rows]), self.batch[rows]
+        if name.endswith("pattern"):  # Both its destinations and its sources are positions.
+            return batch.aligned(batch.aligned(value, dim=2), dim=3)
+        return batch.aligned(value)
+
+    def _check(self, names: list[str]) -> None:
+        """If the tokens are known to be right, one row tells whether the weights are too."""
+        enough = self._shows_tokens and self.batch.shifts is None
+        fault = self._first_difference(names, 1 if enough else len(self.batch), hooked=False)
+        if fault and not (self._shows_tokens and self._is_an_edited_run()):
+            self._refuse_unless_hooks_explain(names, fault)
+
+    def _first_difference(self, names: Iterable[str], n_rows: int, *, hooked: bool) -> Gap | None:
+        """Between the cache and a fresh run of its first rows."""
+        view, gaps = self.view, []
+        width = self.batch.length * max(view.d_model, view.heads.n_heads * self.batch.length)
+        for rows in tiles(n_rows, width, view.device):
+            cached = {name: self.unchecked(name, rows) for name in names}
+            with nullcontext() if hooked else suspended(view.model):
+                fresh = view.record(self.batch.tokens[rows], cached)
+            for name in cached:
+                if cached[name].shape != fresh[name].shape:
+                    raise CircuitsError(f"The cache is of another model: {name!r} has another shape. Make it again.")
+                ours, theirs = (_by_position(name, run[name]) for run in (fresh, cached))
+                gaps.append(vector_gap(_described(name), ours, theirs, self._rounding, self.batch.real[rows]))
+        return first_fault(gaps)
+
+    def _is_an_edited_run(self) -> bool:
+        """Whether these weights made the cache, under hooks that have since been removed.
+
+        Training moves every head. So each layer must have a head whose pattern follows from the cached stream, and
+        an output that follows from the cached `z`.
+        """
+        view, verdicts = self.view, []
+        first = slice(1) if self.batch.shifts is None else slice(None)  # One row will do, but for left padding.
+        real = self.batch.real[first]
+        kinds = ("resid_pre", "pattern", "z", "attn_out")
+        names = [[hook_name(kind, layer) for kind in kinds] for layer in range(view.heads.n_layers)]
+        if not view.verified >= {"qk", "ov"} or not all(name in self for layer in names for name in layer[:2]):
+            return False
+        for layer, (stream, pattern, z, output) in enumerate(names):
+            attention = view.attention(layer)
+            error, allowed = pattern_errors(
+                attention, self.unchecked(stream, first), self.unchecked(pattern, first), self._rounding
+            )
+            follows = (error <= allowed) | ~real[:, None]  # [batch, head, seq]
+            head_is_untouched = follows.all(2)
+            verdicts.append(head_is_untouched.any(1).all())
+            if z in self and output in self:
+                gathered, written = self.unchecked(z, first).transpose(1, 2), self.unchecked(output, first)
+                verdicts.append(~output_gap(layer, attention, gathered, written, self._rounding, real).fails)
+        return bool(torch.stack(verdicts).all())
+
+    def _refuse_unless_hooks_explain(self, names: list[str], fault: Gap) -> None:
+        if has_hooks(self.view.model) and not self._first_difference(names, len(self.batch), hooked=True):
+            return
+        raise CircuitsError(
+            f"In the cache, {fault}. It was made from other tokens, or before the model changed, or under hooks that "
+            "are now gone. Make it again from this input, with any attention mask, or leave cache= out."
+        )

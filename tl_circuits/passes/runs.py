@@ -1,0 +1,113 @@
+"""An input's activations, from the model or from the user's cache, a few rows at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_circuits.core.devices import check_fits, tiles
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.progress import progress
+from tl_circuits.inputs.batch import Batch
+from tl_circuits.inputs.reading import as_batch
+from tl_circuits.model.checks import Gap, rounding_of, vector_gap
+from tl_circuits.model.hooks import LOGITS, has_hooks, hook_name, output_has_hooks
+from tl_circuits.model.library import ActivationCache
+from tl_circuits.model.parts.norms import Stream
+from tl_circuits.model.view import View
+from tl_circuits.passes.caches import Cache
+
+_NORMED = "ln_final.hook_normalized"
+
+
+def check_pass_fits(view: View, length: int) -> None:
+    """A layer holds its scores, its mask and its pattern at once, and each is as large as the square of the length."""
+    if view.heads.n_layers == 0:
+        return
+    n_bytes = 5 * view.heads.n_heads * length**2 * view.dtype.itemsize
+    check_fits(f"Attention over {length:,} tokens", n_bytes, view.device, "Shorten the input, or split it into a list.")
+
+
+class Run:
+    """`entire` is the whole input, and `batch` is the rows of it that this piece has."""
+
+    def __init__(self, view: View, batch: Batch, cache: Cache | None = None, rows: slice = slice(None)) -> None:
+        self.view, self.cache, self.rows = view, cache, rows
+        self.entire, self.batch = batch, batch[rows]
+        self.rounding = rounding_of(view.raw_W_E.dtype)
+
+    @classmethod
+    def of(cls, view: View, input: Any, cache: ActivationCache | None = None, *, min_length: int = 1) -> "Run":
+        batch = as_batch(view, input, min_length=min_length)
+        check_pass_fits(view, batch.length)
+        return cls(view, batch, None if cache is None else Cache(view, batch, cache))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.entire.notes
+
+    def pieces(self, description: str, numbers_per_token: int = 0) -> Iterator["Run"]:
+        """A few rows at a time, so that memory does not grow with the input."""
+        view, length = self.view, self.entire.length
+        per_row = length * max(view.d_model, view.heads.n_heads * length, numbers_per_token)
+        for rows in progress(list(tiles(len(self.entire), per_row, view.device)), description):
+            yield Run(view, self.entire, self.cache, rows)
+
+    def has(self, name: str) -> bool:
+        return self.cache is None or name in self.cache
+
+    def get(self, names: Iterable[str], reduce: Callable[[Tensor], Tensor] | None = None) -> list[Tensor]:
+        """These activations in working precision, each passed through `reduce`."""
+        names = list(names)
+        if self.cache is not None:
+            cached = self.cache.get(names, self.rows)
+            return cached if reduce is None else [reduce(activation) for activation in cached]
+        seen = self.view.record(self.batch.tokens, names, reduce)
+        return [seen[name] for name in names]
+
+    def named(self, names: Iterable[str]) -> dict[str, Tensor]:
+        names = list(dict.fromkeys(names))
+        return dict(zip(names, self.get(names), strict=True))
+
+    def check_finite(self, answer: Tensor) -> None:
+        if not answer.isfinite().all():
+            raise CircuitsError(
+                "This run holds NaN or infinity, though the weights don't. Check your hooks, and if the model is in "
+                "float16, load it in bfloat16."
+            )
+
+    def final_stream(self) -> Stream:
+        """The residual stream before the final norm."""
+        if self.view.heads.n_layers == 0:
+            return self.view.embed(self.batch.tokens)
+        return self.get([hook_name("resid_post", self.view.heads.n_layers - 1)])[0]
+
+    @property
+    def output_is_hooked(self) -> bool:
+        """Whether the user's hooks may come between `final_stream` and the logits."""
+        model = self.view.model
+        if self.view.heads.n_layers == 0:
+            return has_hooks(model)
+        return output_has_hooks(model)
+
+    def own_logits(self) -> Float[Tensor, "batch seq vocab"]:
+        return self.view.record(self.batch.tokens, [LOGITS])[LOGITS]
+
+    def output_gaps(self, final: Stream) -> list[Gap]:
+        """Whether this run's logits follow from its final stream. With no hooks there, `read` has shown that."""
+        view, real, norm = self.view, self.batch.real, self.view.final_norm
+        if self.cache is None:
+            if not self.output_is_hooked:
+                return []
+            ours = view.unembedding.of_stream(final)
+            return [vector_gap("the vector of logits", ours, self.own_logits(), self.rounding, real)]
+        if _NORMED not in self.cache:
+            return []
+        # TransformerLens 2 shows the norm's output after the gain and bias, and later versions before.
+        theirs = self.cache.unchecked(_NORMED, self.rows)
+        before, after = (
+            vector_gap("the final norm's output", ours, theirs, self.rounding, real)
+            for ours in (norm.bare(final), norm(final))
+        )
+        return [Gap(before.what, before.size.minimum(after.size), before.fails & after.fails)]

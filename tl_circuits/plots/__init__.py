@@ -1,0 +1,1 @@
+"""Private: figures. Only this imports plotly and circuitsvis."""

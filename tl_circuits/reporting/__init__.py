@@ -1,1 +1,0 @@
-"""Private: results into one HTML page."""

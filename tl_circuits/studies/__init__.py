@@ -1,1 +1,0 @@
-"""Private: analyses that need both weights and runs."""
