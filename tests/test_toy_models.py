@@ -69,19 +69,6 @@ def test_the_start_token_and_the_outputs_are_saved(d_vocab_out, tmp_path):
     assert tlc.repeated_tokens(loaded)[0, 0] == START and not assumes(tlc.skip_trigrams(loaded))
 
 
-def test_a_model_is_saved_in_the_oldest_format_that_holds_it(tmp_path):
-    def config(name, model):
-        return json.loads((tlc.save(model, tmp_path / name) / "config.json").read_text())
-
-    old, released = (
-        config("old", sorter(start_token=None)),
-        json.loads((DATA / "format-1-model/config.json").read_text()),
-    )
-    assert old["format_version"] == 1 and old.keys() == released.keys()
-    assert old["architecture"].keys() == released["architecture"].keys()
-    assert config("new", sorter())["format_version"] == 2
-
-
 @pytest.mark.contract
 def test_format_2_opens():
     model = tlc.load(DATA / "format-2-model", device="cpu")

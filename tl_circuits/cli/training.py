@@ -16,7 +16,6 @@ def train(
         list[Path] | None, Argument(help="Files, folders or globs.", show_default="Python's standard library")
     ] = None,
     output: Annotated[Path, Option("--output", "-o", help="The folder for the run and the model.")] = Path("model"),
-    corpus: Annotated[list[Path] | None, Option(help="The same as a path argument.")] = None,
     recipe: Annotated[
         str | None,
         Option(help="code: text alone, by default the installed dependencies' source. It changes the defaults below."),
@@ -53,10 +52,10 @@ def train(
     """Train an attention-only model. For several GPUs: torchrun --nproc-per-node N -m tl_circuits train."""
     from tl_circuits.training.job import NotStarted, run_job
 
-    handled = ("paths", "corpus", "output", "device", "resume", "overwrite")
+    handled = ("paths", "output", "device", "resume", "overwrite")
     given = {name: value for name, value in context.params.items() if value is not None and name not in handled}
-    if sources := [*(paths or []), *(corpus or [])]:
-        given["corpus"] = sources
+    if paths:
+        given["corpus"] = paths
     folder = shlex.quote(str(output))
     try:
         history = run_job(output.expanduser(), given, device, resume, overwrite, tell_read)

@@ -51,7 +51,7 @@ EMBED, LOGITS = End("embed"), End("logits")
 Node = End | Head | Mlp
 NodesLike = HeadLike | Iterable[HeadLike]
 
-_ENDS = {"embed": EMBED, "embedding": EMBED, "logits": LOGITS, "unembed": LOGITS, "unembedding": LOGITS}
+_ENDS = {"embed": EMBED, "logits": LOGITS}
 
 
 class Reader(NamedTuple):

@@ -98,10 +98,6 @@ def _files_of(model: Model) -> dict[str, bytes]:
         "training": known.training,
         "sha256": {name: hashlib.sha256(contents).hexdigest() for name, contents in files.items()},
     }
-    if known.start_token is None and architecture.d_vocab_out is None:
-        # Version 1 can hold this model, so earlier releases go on opening it.
-        config["format_version"] = 1
-        del config["architecture"]["d_vocab_out"], config["start_token"]
     files[CONFIG] = json.dumps(config, indent=2).encode() + b"\n"
     return files
 

@@ -89,9 +89,9 @@ class AttentionView(TokenPairs):
             raise CircuitsError(f"{head!r} is not among these {len(self.labels)} heads; see .labels.")
         return self.labels.index(label)
 
-    def plot(self, index: int | HeadLike = 0) -> Figure:
+    def plot(self, head: int | HeadLike = 0) -> Figure:
         """A heat map of the first sequence, for one head: its name, or its index in `labels`."""
-        index = self._place_of(index)
+        index = self._place_of(head)
         pattern = self._patterns(0)[index]
         tokens, title = self._labels(range(len(pattern))), f"{self.title}: {self.labels[index]}"
         options: dict[str, Any] = {"x": "source", "y": "destination", "unit": self._unit, "limits": self._limits}

@@ -190,7 +190,7 @@ def virtual_weights(
     model: Model,
     writer: HeadLike,
     reader: HeadLike,
-    kind: Literal["Q", "K", "V", "U"] | None = None,
+    kind: Literal["Q", "K", "V"] | None = None,
     *,
     embedding: EmbeddingName = "auto",
 ) -> CircuitMatrix:
@@ -215,9 +215,9 @@ def virtual_weights(
         >>> tlc.virtual_weights(model, "L0H1", "L1H0", "K").AB.shape  # d_head by d_head.
         torch.Size([16, 16])
     """
-    from_tokens = writer in ("embedding", "embed")
-    to_tokens = reader in ("unembedding", "unembed")
-    check_choice("kind", kind, (None, "U") if to_tokens else ("Q", "K", "V"))
+    from_tokens = writer == "embedding"
+    to_tokens = reader == "unembedding"
+    check_choice("kind", kind, (None,) if to_tokens else ("Q", "K", "V"))
     written_part: Part = "embed" if from_tokens else "ov"
     read_part: Part = "ov" if kind == "V" else "qk"
     view = read(model, written_part, "unembed" if to_tokens else read_part)
