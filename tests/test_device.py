@@ -56,6 +56,7 @@ ANALYSES = {
     "bigrams": lambda m, x: tlc.bigrams(m, corpus=TEXT),
     "bigrams, backward": lambda m, x: tlc.bigrams(m, [3, 4], direction="backward"),
     "skip_trigrams": lambda m, x: tlc.skip_trigrams(m, k=2, n_sources=3, corpus=TEXT),
+    "skip_trigrams, by weights": lambda m, x: tlc.skip_trigrams(m, k=2, n_sources=3),
     "qk_circuit": lambda m, x: tlc.qk_circuit(m, "L1H1", key_via="L0H0").AB,
     "ov_circuit": lambda m, x: tlc.top_entries(tlc.ov_circuit(m, "L1H1"), 3)[0],
     "virtual_weights": lambda m, x: tlc.virtual_weights(m, "L0H0", "L1H1", "K").AB,

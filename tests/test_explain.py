@@ -181,7 +181,7 @@ def test_the_sentences_tell_a_hand_wired_circuit(corrupt):
     prompt = [0, 5, 9, 13, 2, 7, 9]
     report = tlc.explain(wired_induction(), prompt, corrupt=corrupt)
     text = " ".join(report.findings)
-    assert "top prediction of this model is '13'" in text and "L1H2 copies" in text
+    assert "top prediction of this model is '13'" in text and "L1H2's OV circuit are mostly positive" in text
     assert re.search(r"L1H2 \(layer 1, attention head 2\) writes most .* from '13' at position 3\.", text)
     assert "Attending to '13' raises that token more than any other" in text
     if corrupt is None:
@@ -193,7 +193,7 @@ def test_the_sentences_tell_a_hand_wired_circuit(corrupt):
     opposite = tlc.explain(wired_induction(copying=-1.0), prompt, corrupt=corrupt, target=13)
     text = " ".join(opposite.findings)
     assert "'13' ranks 24" in text and "below the average token's" in text and "copies" not in text
-    assert "L1H2 suppresses" in text and "lowers that token more than any other" in text
+    assert "mostly negative" in text and "lowers that token more than any other" in text
 
 
 def test_a_number_added_to_every_logit_changes_nothing():
@@ -305,7 +305,7 @@ def test_gpt2_names_the_indirect_object():
     )
     assert re.match(r"L9H9 .* from ' Mary' at position 2\. .* L10H7 pulls", report.findings[1])
     assert re.search(r"L8H(6|10) does most to change L9H9's query", report.findings[2])
-    assert "L9H9 copies" in report.findings[3] and len(report.html().encode()) < 12e6
+    assert "L9H9's OV circuit are mostly positive" in report.findings[3] and len(report.html().encode()) < 12e6
     assert "For L9H9 and L9H6 the direct effect holds" in report.findings[4]  # The backup name movers step in.
     looks = report.results["heads"].df.set_index("head")[["destination", "source"]]
     assert looks.loc[["L3H0", "L5H5", "L8H6"]].values.tolist() == [[10, 4], [10, 5], [14, 10]]

@@ -126,7 +126,7 @@ def test_the_search_marks_matches_says_what_it_covers_and_survives_back(browser,
     assert set(rows.locator("td:first-child").all_inner_texts()) == {"L1H3"}
     page.select_option("#head", "")
     everything = rows.count()
-    assert f"only the {everything} sources listed" in page.inner_text("#coverage")
+    assert f"only the {everything:,} rows listed" in page.inner_text("#coverage")
     page.fill("#search", "self ")
     found = rows.all_inner_texts()
     assert 0 < len(found) < everything and all("self" in text.lower() for text in found)

@@ -23,6 +23,7 @@ ANALYSES = {
     "bigrams": lambda m, x: tlc.bigrams(m, corpus=TEXT),
     "backward bigrams": lambda m, x: tlc.bigrams(m, 3, direction="backward"),
     "skip_trigrams": lambda m, x: tlc.skip_trigrams(m, corpus=TEXT),
+    "skip_trigrams by weights": lambda m, x: tlc.skip_trigrams(m),
     "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(m, SUMS, sources=range(1, 9), k=20, min_count=1, window=1),
     "ov_eigenvalues": lambda m, x: tlc.ov_eigenvalues(m).positivity,
     "qk_eigenvalues": lambda m, x: tlc.qk_eigenvalues(m, key_via="L0H1").positivity,

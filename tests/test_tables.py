@@ -11,6 +11,7 @@ from models import Dense, close, differ, random_model, random_tokens, token_loss
 import tl_circuits as tlc
 from tl_circuits.core import corpus as corpus_module
 from tl_circuits.core.search import Bounds, Product, best_rows
+from tl_circuits.model.provenance import Provenance, set_provenance
 from tl_circuits.weights.skip_trigrams import triple_kind
 
 
@@ -70,12 +71,14 @@ def test_skip_trigrams_are_the_dense_ranking():
         for a in (qk[:, s] * weight).topk(3).indices.tolist()
         for o in ov[s].topk(3).indices.tolist()
     ]
-    rows = tlc.skip_trigrams(model, head, k=3, n_sources=4, corpus=text).df
+    set_provenance(model, Provenance(counts=text.bincount(minlength=37)))
+    rows = tlc.skip_trigrams(model, head, k=3, n_sources=4).df
     assert list(zip(rows["source_id"], rows["destination_id"], rows["out_id"], strict=True)) == expected
     close(
         torch.tensor(rows[["qk", "ov"]].to_numpy()),
         torch.tensor([[qk[a, s], ov[s, o]] for s, a, o in expected], dtype=torch.float64),
     )
+    set_provenance(model, Provenance())
     assert triples(tlc.skip_trigrams(model, head, k=3, n_sources=4).df) != set(expected)
 
     by_out = tlc.skip_trigrams(model, head, outs=5, n_sources=1).df
@@ -283,8 +286,10 @@ def planted(*phrases):
 def test_crossed_pairs_are_recovered_and_their_bug_has_a_cost():
     model, text = planted((KEEP, IN, MIND), (KEEP, AT, BAY))
     true, crossed = {(KEEP, IN, MIND), (KEEP, AT, BAY)}, {(KEEP, IN, BAY), (KEEP, AT, MIND)}
-    rows = tlc.skip_trigrams(model, k=2, n_sources=1, corpus=text).df
-    assert triples(rows) == true | crossed and triples(rows[rows["lift"] > 1.5]) == true
+    assert triples(tlc.skip_trigrams(model, k=2, n_sources=1).df) == true | crossed
+    rows = tlc.skip_trigrams(model, corpus=text[:20_000]).df
+    assert triples(rows[:2]) == true and not triples(rows) & crossed and (rows["lift"][:2] > 1.5).all()
+    assert rows["loss_effect"][1] > 10 * rows["loss_effect"][2]
     bugs = tlc.skip_trigram_bugs(model, text)
     assert triples(bugs.top(2)) == crossed
     assert bugs.cost > 3 * bugs.cost_error > 0 > bugs.control_cost and (bugs.top(2)["cost"] > 0).all()

@@ -106,7 +106,7 @@ def test_what_cannot_be_tracked_is_refused(checkpoints, analysis, message):
 EVERY = ANALYSES | {
     "bigrams": lambda m, x: tlc.bigrams(m, [3, 4], k=37),
     "backward bigrams": lambda m, x: tlc.bigrams(m, 3, k=37, direction="backward"),
-    "skip_trigrams": lambda m, x: tlc.skip_trigrams(m, sources=[1, 2], destinations=3, outs=[1, 5]),
+    "skip_trigrams by weights": lambda m, x: tlc.skip_trigrams(m, sources=[1, 2], destinations=3, outs=[1, 5]),
     "spectrum": lambda m, x: tlc.ov_eigenvalues(m),
     "patch": lambda m, x: tlc.patch(m, x, x.flip(0), target=3),
     "trace": lambda m, x: tlc.trace(m, x, x.flip(0), target=3),
@@ -131,7 +131,7 @@ def test_every_result_can_be_tracked_and_subtracted(name, pair):
             first - second
         return
     difference = first - second
-    if "bigrams" not in name:  # Those are in each model's own order.
+    if "bigrams" not in name and name != "skip_trigrams":  # Those are in each model's own order.
         close(difference.tensor, first.tensor - second.tensor, 1e-6)
     assert "minus" in repr(difference) and difference._repr_html_() and difference.plot().data
     assert all(len(difference.top(1, by=by)) == min(1, len(first.df)) for by in ("size", "highest", "lowest"))

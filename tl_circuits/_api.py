@@ -24,6 +24,7 @@ from tl_circuits.paper.induction import induction_circuit
 from tl_circuits.paper.patterns import attention
 from tl_circuits.paper.plane import positivity_plane
 from tl_circuits.paper.reproduce import reproduce
+from tl_circuits.paper.skip_trigrams import skip_trigrams
 from tl_circuits.passes.probes import repeated_tokens
 from tl_circuits.paths.attention_terms import expand_attention
 from tl_circuits.paths.importance import composition_importance, term_importance
@@ -57,7 +58,6 @@ from tl_circuits.weights.composition import composition
 from tl_circuits.weights.copying import copying_scores
 from tl_circuits.weights.eigenvalues import ov_eigenvalues, ov_eigenvectors, qk_eigenvalues
 from tl_circuits.weights.positions import position_preferences
-from tl_circuits.weights.skip_trigrams import skip_trigrams
 from tl_circuits.weights.subspaces import residual_subspaces
 
 __all__ = [

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tl_circuits.core.corpus import Ids, Split
+from tl_circuits.core.progress import progress
 
 
 @dataclass(frozen=True)
@@ -84,19 +85,22 @@ def count_triples(text: Split, triples: Ids, window: int, boundary: int) -> Trip
     for row, (source, destination, _) in enumerate(triples.tolist()):
         rows_of[destination][source].append(row)
     count, contexts, bigrams, totals = np.zeros((4, len(triples)), dtype=np.int64)
-    for chunk, lead in text.chunks(overlap=window + 1):
-        places = _places_of(np.unique(triples[:, :2]), chunk)
-        document_start = np.maximum.accumulate(np.where(chunk == boundary, np.arange(len(chunk)), 0))
-        for destination, sources in rows_of.items():
-            # The last place of a chunk is counted in the next, where its successor is known.
-            at = places[destination]
-            at = at[(at >= lead - 1) & (at < len(chunk) - 1)]
-            earliest, following = np.maximum(at - window, document_start[at]), chunk[at + 1]
-            for source, rows in sources.items():
-                has_source = np.searchsorted(places[source], at) > np.searchsorted(places[source], earliest)
-                matches = following == triples[rows, 2][:, None]
-                count[rows] += (matches & has_source).sum(1)
-                contexts[rows] += has_source.sum()
-                bigrams[rows] += matches.sum(1)
-                totals[rows] += len(at)
+    with progress(None, "Counting", total=len(text), unit_scale=True) as bar:
+        for chunk, lead in text.chunks(overlap=window + 1):
+            places = _places_of(np.unique(triples[:, :2]), chunk)
+            document_start = np.maximum.accumulate(np.where(chunk == boundary, np.arange(len(chunk)), 0))
+            for destination, sources in rows_of.items():
+                # The last place of a chunk is counted in the next, where its successor is known.
+                at = places[destination]
+                at = at[(at >= lead - 1) & (at < len(chunk) - 1)]
+                earliest, following = np.maximum(at - window, document_start[at]), chunk[at + 1]
+                for source, rows in sources.items():
+                    nearest = np.append(-1, places[source])[np.searchsorted(places[source], at)]
+                    has_source = nearest >= earliest
+                    matches = following == triples[rows, 2][:, None]
+                    count[rows] += (matches & has_source).sum(1)
+                    contexts[rows] += np.count_nonzero(has_source)
+                    bigrams[rows] += matches.sum(1)
+                    totals[rows] += len(at)
+            bar.update(len(chunk) - lead)
     return TripleCounts(count, contexts, bigrams / np.maximum(totals, 1))

@@ -30,15 +30,14 @@ SECTIONS: dict[str, list[Part]] = {
     "Skip-trigrams": [
         Part(
             "skip_trigrams",
-            "Read a row as source … destination → out: at one of the destinations the head looks back to the "
-            "source, and then raises the outs. These are tendencies, not probabilities: QK is "
-            "the score for looking there, and OV the push that follows.",
+            "Read a row as source … destination → out: at the destination the head looks back to the source, and "
+            "then raises the out.",
             ("browser",),
         ),
         Part(
             "table_fidelity",
             "The share of a head's real attention that its table explains; a head led by positions or by "
-            "earlier heads scores low, and its rows above mean less.",
+            "earlier heads scores low, and its QK scores mean less.",
         ),
         Part(
             "skip_trigram_bugs",
@@ -52,13 +51,13 @@ SECTIONS: dict[str, list[Part]] = {
     "Copying": [
         Part(
             "ov_eigenvalues",
-            "Points to the right of the centre are positive eigenvalues: attending to a token raises that same "
-            "token. The number is the head's positivity, from −1 to 1.",
+            "Points to the right of the centre are positive eigenvalues: attending to some mixture of tokens "
+            "raises that same mixture. The number is the head's positivity, from −1 to 1.",
         ),
         Part(
             "copying_scores",
-            "Heads near 1 copy, and the grey band is what random weights give. The table has the shares of tokens "
-            "whose own logit is raised, first, in the top five, and in the bottom five.",
+            "The grey band is what random weights give. A head near 1 need not copy, so the table has the shares of "
+            "tokens whose own logit is raised, first, in the top five, and in the bottom five.",
             ("figure", "table"),
         ),
     ],
@@ -91,8 +90,8 @@ SECTIONS: dict[str, list[Part]] = {
         ),
         Part(
             "positivity_plane",
-            "Heads in the green corner have weights that suit induction: they match a token with the one before "
-            "their source, and copy the source. Only the diamonds really attend so, and are induction heads.",
+            "Heads in the green corner have weights that suit induction: both circuits have positive eigenvalues, "
+            "with the keys read through a previous-token head. Only the diamonds really attend as induction heads.",
         ),
         Part(
             "attention_terms", "The long bars are the pairs of paths that decide where the best induction head looks."

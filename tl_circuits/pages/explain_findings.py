@@ -10,7 +10,7 @@ from tl_circuits.circuits.explaining.explanation import Explanation
 from tl_circuits.core.graph import EMBED, LOGITS
 from tl_circuits.core.heads import parse_head
 from tl_circuits.pages.frame import Finding
-from tl_circuits.weights.copying import COPYING_POSITIVITY
+from tl_circuits.weights.copying import MOSTLY_POSITIVE
 
 _BIASES = "biases"
 _MOST_NAMED = 3
@@ -155,13 +155,8 @@ def copying_sentence(found: Explanation, head: str) -> str:
         return found.refusals["ov_eigenvalues"]
     spectrum: Any = found.results["ov_eigenvalues"]
     score = float(spectrum.positivity.tensor[parse_head(head)])
-    if score > COPYING_POSITIVITY:
-        verdict = "copies: it tends to raise the token that it attends to"
-    elif score < -COPYING_POSITIVITY:
-        verdict = "suppresses: it tends to lower the token that it attends to"
-    else:
-        verdict = "neither clearly copies the token that it attends to, nor clearly suppresses it"
-    return f"By its weights alone, {head} {verdict} ({signed(score)}, on a scale from −1 to +1)."
+    signs = "mostly positive" if score > MOSTLY_POSITIVE else "mostly negative" if score < -MOSTLY_POSITIVE else "mixed"
+    return f"The eigenvalues of {head}'s OV circuit are {signs} ({signed(score)}, on a scale from −1 to +1)."
 
 
 def token_sentence(found: Explanation, head: str) -> str:

@@ -6,10 +6,10 @@ from typing import Any
 from tl_circuits.pages.frame import Finding
 from tl_circuits.results.base import Result
 from tl_circuits.results.findings import InductionCircuit, TermImportance
+from tl_circuits.results.presenting import shown_rows
 from tl_circuits.results.scores import PositionPreferences
-from tl_circuits.results.spectrum import Spectrum
-from tl_circuits.results.tables import SkipTrigramBugs
-from tl_circuits.weights.copying import COPYING_POSITIVITY
+from tl_circuits.results.tables import CopyingScores, PricedSkipTrigrams, SkipTrigramBugs, SkipTrigrams
+from tl_circuits.weights.copying import copies, is_positive
 
 _MOST_NAMED = 5
 
@@ -46,10 +46,13 @@ def _induction(circuit: InductionCircuit) -> Iterator[Finding]:
         yield Finding(text, "induction-circuit-part")
 
 
-def _copying(spectrum: Spectrum) -> Iterator[Finding]:
-    copies = spectrum.positivity.df["positivity"] > COPYING_POSITIVITY
-    text = f"Heads that copy, with OV positivity over {COPYING_POSITIVITY}: {copies.sum()} of {len(copies)}."
-    yield Finding(text, "ov-eigenvalues-part")
+def _copying(scores: CopyingScores) -> Iterator[Finding]:
+    heads = scores.df
+    yield Finding(
+        f"Heads that copy, with positive OV eigenvalues and most tokens among the five that they raise most: "
+        f"{copies(heads).sum()} of {len(heads)}. By the eigenvalues alone, it would be {is_positive(heads).sum()}.",
+        "copying-scores-part",
+    )
 
 
 def _previous_token(preferences: PositionPreferences) -> Iterator[Finding]:
@@ -69,6 +72,16 @@ def _importance(importance: TermImportance) -> Iterator[Finding]:
     yield Finding(f"Nats a token saved {where}, against even guessing: {_names(parts)}.", "term-importance-part")
 
 
+def _skip_trigrams(table: SkipTrigrams) -> Iterator[Finding]:
+    if isinstance(table, PricedSkipTrigrams) and len(table.df):
+        best = shown_rows(table).iloc[0]
+        yield Finding(
+            f"The skip-trigram that saves most is {best['head']}'s {best['source']} … {best['destination']} → "
+            f"{best['out']}, with {best['loss_effect']:.1e} nats a token.",
+            "skip-trigrams-part",
+        )
+
+
 def _bugs(bugs: SkipTrigramBugs) -> Iterator[Finding]:
     if count := len(bugs.df):
         cost = f"{bugs.cost:.1e} ± {bugs.cost_error:.0e}"
@@ -77,9 +90,10 @@ def _bugs(bugs: SkipTrigramBugs) -> Iterator[Finding]:
 
 _READERS: dict[str, Callable[[Any], Iterator[Finding]]] = {
     "induction_circuit": _induction,
-    "ov_eigenvalues": _copying,
+    "copying_scores": _copying,
     "position_preferences": _previous_token,
     "term_importance": _importance,
+    "skip_trigrams": _skip_trigrams,
     "skip_trigram_bugs": _bugs,
 }
 

@@ -10,7 +10,7 @@ GLOSSARY = {
     "±": "One standard error: how far a mean may be off because it comes from a sample.",
     "query, key, value": "A head attends where a position's key matches its query, and copies that position's value.",
     "QK, OV": "A head's two circuits. QK decides where it looks, and OV what looking there does to the logits.",
-    "positivity": "From −1 to 1, how positive a circuit's eigenvalues are. Near 1, it maps a token to that same token.",
+    "positivity": "From −1 to 1, how positive a circuit's eigenvalues are. It hints at copying, and is no proof.",
     "induction head": "Having seen [a][b], it predicts [b] after the next [a]. A previous-token head shows it where.",
     "ablation": "Removing a part of the model, here by putting its mean output in its place.",
 }

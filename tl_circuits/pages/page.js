@@ -24,7 +24,7 @@ function filterRows() {
     if (!row.hidden) shown += 1;
   }
   const hint = shown === 0 && head.value !== "" ? "; try All heads" : "";
-  document.getElementById("matches").textContent = `${shown} ${shown === 1 ? "source" : "sources"}${hint}`;
+  document.getElementById("matches").textContent = `${shown} ${shown === 1 ? "row" : "rows"}${hint}`;
 }
 
 if (head) {

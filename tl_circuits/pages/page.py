@@ -21,6 +21,7 @@ from tl_circuits.plots.paper import composition_diagram
 from tl_circuits.plots.style import Figure
 from tl_circuits.results.base import Result
 from tl_circuits.results.presenting import bigrams_by_token, shown_rows, skip_trigrams_by_source
+from tl_circuits.results.tables import PricedSkipTrigrams
 
 _EDGES = 20
 
@@ -49,6 +50,9 @@ def _block(form: Form, result: Any, results: Mapping[str, Result]) -> dict[str, 
             return {"figure": result.diagram(), "rows": None} if result else None
         case "ablations":
             return {"figure": result.plot(), "rows": result.ablations} if result else None
+        case "browser" if isinstance(result, PricedSkipTrigrams):
+            shown = shown_rows(result)
+            return {"priced": shown, "heads": sorted(set(shown["head"]), key=parse_head), "rows": result}
         case "browser":
             triples = skip_trigrams_by_source(result)
             return {"triples": triples, "heads": list(dict.fromkeys(head for head, *_ in triples)), "rows": result}

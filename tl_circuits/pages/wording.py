@@ -52,6 +52,7 @@ _EMBEDDINGS = {
 # Conventions that are not here are told by the figure's own title or text. The CSV and the JSON have them all.
 _CHOICES = {
     "frequencies": "Token frequencies were {}.",
+    "tokens priced": "Priced on {:,} tokens.",
     "input": "Measured on {}.",
     "length": "Each row has {} tokens.",
     "mean over": "The mean is over {}.",

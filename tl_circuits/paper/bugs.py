@@ -28,9 +28,11 @@ from tl_circuits.model.frequencies import check_predictable
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import EVERY_PART, read
 from tl_circuits.paper.bug_costs import Costs, costs
+from tl_circuits.paper.skip_trigrams import counted, window_of
 from tl_circuits.passes.runs import Run
 from tl_circuits.results.tables import SkipTrigramBugs, columns_of
-from tl_circuits.weights.skip_trigrams import TRIPLE_LABEL, counted, search
+from tl_circuits.weights.skip_trigrams import TRIPLE_LABEL, TripleSearch
+from tl_circuits.weights.triples import ROW_LENGTH
 
 _MOST_UNCROSSED = 4096  # Random sets are drawn from a sample of this many, since each must be costed.
 _WORKING_COLUMNS = ["row", "rate", "true", "rare", "destination_rate", "destination_row", "out_rate", "out_row"]
@@ -39,7 +41,7 @@ _WORKING_COLUMNS = ["row", "rate", "true", "rare", "destination_rate", "destinat
 def _boosted(table: pd.DataFrame, counts: TripleCounts, min_count: int) -> pd.DataFrame:
     """The triples that a head boosts, with what the text says of each."""
     deviation = np.sqrt(counts.expected * (1 - counts.bigram_rate))
-    table = table.drop(columns=["effect", "kind", "logit_effect"], errors="ignore").assign(
+    table = table.drop(columns=["effect", "kind"]).assign(
         count=counts.count,
         contexts=counts.contexts,
         lift=counts.lift,
@@ -120,7 +122,7 @@ def skip_trigram_bugs(
     """The skip-trigrams that a head can't help boosting although the text contradicts them, and what they cost.
 
     A row `source ... destination -> out` is forced by `source ... destination -> true_out` and
-    `source ... true_destination -> out`. The search covers what `skip_trigrams` lists for the same options,
+    `source ... true_destination -> out`. The search covers the heads' strongest triples by their weights,
     so the total is for those bugs alone.
 
     Args:
@@ -164,15 +166,17 @@ def skip_trigram_bugs(
         raise CircuitsError(f"The corpus is too small to hold text out: it has {len(text)} tokens. Add more.")
 
     heads = view.heads.all()[: view.heads.n_heads] if heads is None else heads
-    table = search(view, heads, (sources, None, None), text, k=k, n_sources=n_sources, max_vocabulary=max_vocabulary)
-    boosted = _boosted(table.df, counted(view, table.df, training, window), min_count)
+    named = sources, None, None
+    search = TripleSearch(view, heads, named, text, k=k, n_sources=n_sources, max_vocabulary=max_vocabulary)
+    table, _ = search.strongest()
+    boosted = _boosted(table, counted(view, table, training, window_of(view, window)), min_count)
     triples = _classified(boosted, min_count)
     bugs = triples.bugs
 
-    of_bugs = of_forcing = Costs(0.0, 0.0, table.tensor.new_zeros(0))
+    of_bugs = of_forcing = Costs(0.0, 0.0, view.unembedding.b.new_zeros(0))
     random_costs: tuple[float, ...] = ()
     if len(bugs):
-        rows = held_out.rows(min(view.n_ctx, 128), view.vocabulary.start, max_tokens)
+        rows = held_out.rows(min(view.n_ctx, ROW_LENGTH), view.vocabulary.start, max_tokens)
         run = Run.of(view, Batch.unpadded(rows))
         of_bugs, of_forcing, random_costs = _costed(run, triples, n_random_sets, seed)
 
@@ -185,8 +189,8 @@ def skip_trigram_bugs(
         control_cost=of_forcing.together,
         control_error=of_forcing.standard_error,
         random_costs=random_costs,
-        conventions=table.conventions,
-        notes=table.notes if len(bugs) else (*table.notes, "No skip-trigram bugs were found among these sources."),
+        conventions=search.conventions,
+        notes=search.notes if len(bugs) else (*search.notes, "No skip-trigram bugs were found among these sources."),
         _frame=frame,
         _value="cost",
         _unit="cost (nats a token)",

@@ -35,6 +35,7 @@ from tl_circuits.paper.induction_evidence import Evidence
 from tl_circuits.paper.patterns import attention
 from tl_circuits.paper.plane import plane_from
 from tl_circuits.paper.screening import screened_sweep
+from tl_circuits.paper.skip_trigrams import by_loss, by_weights
 from tl_circuits.passes.probes import repeated_tokens
 from tl_circuits.paths.attention_terms import expand_attention
 from tl_circuits.paths.importance import composition_importance, term_importance
@@ -45,7 +46,7 @@ from tl_circuits.weights.bigrams import bigrams
 from tl_circuits.weights.composition import composition
 from tl_circuits.weights.copying import copying_scores
 from tl_circuits.weights.positions import position_preferences
-from tl_circuits.weights.skip_trigrams import skip_trigrams
+from tl_circuits.weights.skip_trigrams import TripleSearch
 from tl_circuits.weights.subspaces import residual_subspaces
 
 USERS_TEXT = "your text"
@@ -66,15 +67,20 @@ class _Effort:
 
     text_tokens: int  # About how many of a corpus's tokens,
     row_length: int | None  # and in rows of what length.
-    costed_tokens: int  # On how many tokens the bugs are costed.
+    costed_tokens: int  # On how many tokens skip-trigrams and their bugs are priced.
     vocabulary: int  # How many of the commonest tokens are searched for skip-trigrams.
     n_sources: int
+    priced_sources: int  # With a corpus, each head lists 25 times as many triples.
     copied_tokens: int | None
     max_ablated: int | None
 
 
-_FOR_SMALL = _Effort(16_000, None, _BUG_TOKENS, vocabulary=4096, n_sources=30, copied_tokens=None, max_ablated=None)
-_FOR_LARGE = _Effort(2_048, 256, 2_048, vocabulary=2048, n_sources=10, copied_tokens=128, max_ablated=1)
+_FOR_SMALL = _Effort(
+    16_000, None, _BUG_TOKENS, vocabulary=4096, n_sources=30, priced_sources=4, copied_tokens=None, max_ablated=None
+)
+_FOR_LARGE = _Effort(
+    2_048, 256, 2_048, vocabulary=2048, n_sources=10, priced_sources=1, copied_tokens=128, max_ablated=1
+)
 
 
 class Prediction(NamedTuple):
@@ -152,6 +158,13 @@ class _Surveyor:
         if self.is_large and circuit:
             return sorted(circuit.previous_token_heads + circuit.heads[:7])[:_SHOWN_HEADS]
         return self.view.heads.all()[:_SHOWN_HEADS]
+
+    def skip_trigrams(self) -> Result:
+        require(self.view, *EVERY_PART)
+        effort, search = self.effort, partial(TripleSearch, self.view, None, (None, None, None), k=5)
+        if isinstance(self.input, Corpus):
+            return by_loss(search(self.input, n_sources=effort.priced_sources), self.input, effort.costed_tokens)
+        return by_weights(search(None, n_sources=effort.n_sources, max_vocabulary=effort.vocabulary))
 
     def bugs(self) -> Result:
         if not isinstance(self.input, Corpus) or len(self.input) < _BUG_TOKENS:
@@ -237,9 +250,7 @@ class _Surveyor:
         split: Any = "layer" if self.view.heads.n_layers > 1 else None
         return {
             "bigrams": lambda: bigrams(model, k=6),
-            "skip_trigrams": lambda: skip_trigrams(
-                model, n_sources=effort.n_sources, max_vocabulary=effort.vocabulary, start_token=self.start
-            ),
+            "skip_trigrams": self.skip_trigrams,
             "table_fidelity": self.fidelity,
             "skip_trigram_bugs": self.bugs,
             "position_preferences": lambda: position_preferences(model, length=32),

@@ -102,7 +102,7 @@ def positivity_plane(points: Sequence[HeadPoint], *, title: str) -> Figure:
     )
     for update in (figure.update_xaxes, figure.update_yaxes):
         update(range=[-1.12, 1.12], zerolinecolor="#C4C9D0")
-    return finish(figure, title, x="OV positivity (copying)", y="QK positivity (matching)", height=440)
+    return finish(figure, title, x="OV positivity", y="QK positivity", height=440)
 
 
 def composition_diagram(

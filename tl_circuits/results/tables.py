@@ -150,6 +150,17 @@ class SkipTrigrams(Table):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PricedSkipTrigrams(SkipTrigrams):
+    """Triples with the loss that each saves on a text. It prints a triple to a row, the most useful first."""
+
+    _subtracts_shared_rows: ClassVar[bool] = True
+
+    def _shown(self) -> pd.DataFrame:
+        columns = ["head", "source", "destination", "out", "loss_effect", "standard_error", "logit_effect", "count"]
+        return readable(self._in_shown_order())[columns]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SkipTrigramBugs(Table):
     """Crossed triples, each with its `cost` in nats a token of held-out text.
 

@@ -18,7 +18,7 @@ from tl_circuits.results.scores import Axis
 from tl_circuits.weights.bases import Basis, BasisName, EmbeddingName, through
 from tl_circuits.weights.circuits import QkTerm
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, left_out
-from tl_circuits.weights.typical import Typical
+from tl_circuits.weights.position_notes import position_notes
 
 Chosen = TokensLike | slice | None
 
@@ -62,7 +62,7 @@ def _qk_notes(term: QkTerm) -> tuple[str, ...]:
         scale += ", and leave out the query's bias"
     notes = (f"{scale}.", *term.notes)
     if term.query.name == term.key.name == "tokens":
-        notes += Typical.of(term.query.X).position_notes([head])
+        notes += position_notes(term.view, [head])
     return notes
 
 

@@ -29,11 +29,20 @@ from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.eigenvalues import once_per_kind, unembed_times_embed
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, left_out
 
-COPYING_POSITIVITY = 0.7  # Above this, summaries count a head as copying.
+MOSTLY_POSITIVE = 0.7  # Above this positivity, summaries call a circuit's eigenvalues positive.
 
 _MEASURES = ("positivity", "diagonal", "top_1", "top_k", "suppression")
 _RANDOM_HEADS = 16
 _SMALL_VOCABULARY, _SAMPLED_SOURCES = 4096, 512
+
+
+def is_positive(scores: pd.DataFrame) -> pd.Series:
+    return scores["positivity"] > MOSTLY_POSITIVE
+
+
+def copies(scores: pd.DataFrame) -> pd.Series:
+    """Which rows of `copying_scores` a summary may call copying. GPT-2's L9H1 is positive, and maps May to June."""
+    return is_positive(scores) & (scores["top_k"] > 0.5)
 
 
 class _Circuit(NamedTuple):

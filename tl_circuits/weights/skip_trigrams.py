@@ -7,33 +7,25 @@
 they are taken against the start token's.
 """
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from tl_circuits.core.corpus import Corpus, Split, as_corpus, whole
+from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.devices import CPU, check_fits
 from tl_circuits.core.errors import check_count
-from tl_circuits.core.heads import Head, HeadsLike, by_layer
-from tl_circuits.core.ngrams import TripleCounts, count_triples
-from tl_circuits.core.vocabulary import Token, TokensLike, Vocabulary
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.core.heads import Head, HeadsLike, by_layer, parse_head
+from tl_circuits.core.vocabulary import TokensLike, Vocabulary
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.frequencies import frequencies, out_tokens
-from tl_circuits.model.library import Model
-from tl_circuits.model.support import EVERY_PART, read
 from tl_circuits.model.view import View
-from tl_circuits.results.tables import SkipTrigrams
-from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.circuits import offset_convention
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, left_out
-from tl_circuits.weights.triples import Candidates, Roles, Triples, find_triples
-from tl_circuits.weights.typical import Typical
+from tl_circuits.weights.position_notes import position_notes
+from tl_circuits.weights.triples import ID_COLUMNS, ROLES, Candidates, Roles, Triples, find_triples, look_up
 
-ROLES = ("source", "destination", "out")
 TRIPLE_LABEL = "{head}: {source} … {destination} → {out}"
 
 _FREQUENCY_POWER = 0.1  # Without it, rare tokens with noisy embeddings fill the tables.
@@ -90,13 +82,6 @@ def _frame(vocabulary: Vocabulary, row_heads: list[Head], triples: Triples) -> p
     )
 
 
-def _scale_notes(view: View, frame: pd.DataFrame) -> tuple[str, ...]:
-    if not view.final_norm.rescales:
-        return ()
-    note = "ov and effect are unscaled: the model's norms have yet to divide them by the stream's size."
-    return (f"{note} logit_effect is an estimate in logits." if "logit_effect" in frame else note,)
-
-
 def _named_ids(vocabulary: Vocabulary, tokens: TokensLike | None) -> list[int] | None:
     return None if tokens is None else list(dict.fromkeys(vocabulary.ids(tokens)))
 
@@ -106,145 +91,58 @@ def _candidates(named: list[int] | None, searched: Int[Tensor, " n"], wanted: in
     return Candidates(searched, wanted) if named is None else Candidates(searched.new_tensor(named), None)
 
 
-def counted(view: View, frame: pd.DataFrame, text: Split, window: int | None) -> TripleCounts:
-    """How often each of the frame's triples occurs, with its source at most `window` tokens back."""
-    if window is None:
-        window = min(view.n_ctx, 128) - 1
-    check_count("window", window)
-    triples = frame[[f"{role}_id" for role in ROLES]].to_numpy()
-    return count_triples(text, triples, window, view.vocabulary.start)
+class TripleSearch:
+    """Which heads and tokens a table is about. `tokens` holds the named sources, destinations and outs."""
 
+    def __init__(
+        self,
+        view: View,
+        head: HeadsLike | None,
+        tokens: tuple[TokensLike | None, ...],
+        text: Corpus | None,
+        *,
+        k: int,
+        n_sources: int,
+        max_vocabulary: int | None = None,
+        embedding: str = "auto",
+        offset: int = 0,
+    ) -> None:
+        view.heads.need_layers(1, "skip_trigrams")
+        self.view, self.heads, self.offset = view, view.heads.many(head), offset
+        check_count("The number of heads", len(self.heads))
+        check_count("k", k)
+        check_count("n_sources", n_sources)
+        self.X = Embedding(view, embedding)
+        offset_used = offset_convention(view, offset)
+        sources, destinations, outs = map(_named_ids, (view.vocabulary, view.vocabulary, view.outputs), tokens)
 
-def search(
-    view: View,
-    head: HeadsLike | None,
-    tokens: tuple[TokensLike | None, ...],
-    text: Corpus | None,
-    *,
-    k: int,
-    n_sources: int,
-    max_vocabulary: int | None = None,
-    embedding: str = "auto",
-    offset: int = 0,
-    suppressed: bool = False,
-) -> SkipTrigrams:
-    """The table without counts. `tokens` holds the named sources, destinations and outs."""
-    view.heads.need_layers(1, "skip_trigrams")
-    heads = view.heads.many(head)
-    check_count("The number of heads", len(heads))
-    check_count("k", k)
-    check_count("n_sources", n_sources)
-    X = Embedding(view, embedding)
-    offset_used = offset_convention(view, offset)
-    sources, destinations, outs = map(_named_ids, (view.vocabulary, view.vocabulary, view.outputs), tokens)
+        self.frequency = frequencies(view, text)
+        searched = self.frequency.commonest(max_vocabulary)
+        self.roles = Roles(
+            _candidates(sources, searched, n_sources),
+            _candidates(destinations, searched, k),
+            _candidates(outs, out_tokens(view, searched), k),
+        )
+        n_rows = len(self.heads) * self.roles.n_triples
+        remedy = "Name fewer tokens or heads, or lower k."
+        check_fits(f"A table of {n_rows:,} rows", _BYTES_A_ROW * n_rows, CPU, remedy)
 
-    frequency = frequencies(view, text)
-    searched = frequency.commonest(max_vocabulary)
-    roles = Roles(
-        _candidates(sources, searched, n_sources),
-        _candidates(destinations, searched, k),
-        _candidates(outs, out_tokens(view, searched), k),
-    )
-    n_rows = len(heads) * roles.n_triples
-    check_fits(f"A table of {n_rows:,} rows", _BYTES_A_ROW * n_rows, CPU, "Name fewer tokens or heads, or lower k.")
-    triples = find_triples(X, heads, roles, frequency.p**_FREQUENCY_POWER, offset, suppressed)
+        label = self.X.label(*by_layer(self.heads))
+        self.conventions = {"embedding": label, "frequencies": self.frequency.origin, **offset_used}
+        self.notes = self.X.notes + left_out(view, "score cap", "window", "ALiBi", *OF_OV, *OF_LOGITS)
+        if len(searched) < int((self.frequency.p > 0).sum()):
+            self.notes += (f"Only the {len(searched):,} commonest tokens were searched.",)
+        self.notes += position_notes(view, self.heads) + view.vocabulary.start_notes
 
-    row_heads = [head for head in heads for _ in range(roles.n_triples)]
-    frame = _frame(view.vocabulary, row_heads, triples)
-    layers = list(by_layer(heads))
-    typical = Typical.of(X, layers)
-    if typical.logit_factors is not None:
-        frame["logit_effect"] = frame["effect"] * [typical.logit_factors[layer][index] for layer, index in row_heads]
+    def strongest(self, suppressed: bool = False) -> tuple[pd.DataFrame, Triples]:
+        """The paper's ranking, as a table and as tensors."""
+        weights = self.frequency.p**_FREQUENCY_POWER
+        triples = find_triples(self.X, self.heads, self.roles, weights, self.offset, suppressed)
+        row_heads = [head for head in self.heads for _ in range(self.roles.n_triples)]
+        return _frame(self.view.vocabulary, row_heads, triples), triples
 
-    notes = X.notes + left_out(view, "score cap", "window", "ALiBi", *OF_OV, *OF_LOGITS)
-    if len(searched) < int((frequency.p > 0).sum()):
-        notes += (f"Only the {len(searched):,} commonest tokens were searched.",)
-    notes += typical.position_notes(heads) + view.vocabulary.start_notes + _scale_notes(view, frame)
-    return SkipTrigrams(
-        title="Skip-trigrams: [source] ... [destination] -> " + ("not [out]" if suppressed else "[out]"),
-        tensor=triples.values,
-        conventions={"embedding": X.label(*layers), "frequencies": frequency.origin, **offset_used},
-        notes=notes,
-        _frame=frame,
-        _value="effect",
-        _unit="effect (unscaled)",
-        _signed=suppressed or None not in (sources, destinations, outs),
-        _label=TRIPLE_LABEL,
-        _of="triple",
-    )
-
-
-@analysis
-def skip_trigrams(
-    model: Model,
-    head: HeadsLike | None = None,
-    *,
-    sources: TokensLike | None = None,
-    destinations: TokensLike | None = None,
-    outs: TokensLike | None = None,
-    k: int = 5,
-    n_sources: int = 10,
-    suppressed: bool = False,
-    corpus: Corpus | Tensor | None = None,
-    window: int | None = None,
-    max_vocabulary: int | None = None,
-    start_token: Token | None = None,
-    embedding: EmbeddingName = "auto",
-    offset: int = 0,
-) -> SkipTrigrams:
-    """Which patterns `[source] ... [destination] -> [out]` a head's weights hold.
-
-    At the destination token, the head attends back to the source token and raises the logit of the out token.
-    Sources are ranked by their best `qk` times their best `ov`, with a slight preference for common tokens.
-    Name `sources`, `destinations` or `outs` to look tokens up, or all three for one triple, head by head.
-
-    Args:
-        model: A TransformerLens model.
-        head: One head, such as "L0H3", or several. By default, all.
-        sources: The tokens that are attended to, by text or id. By default, the best `n_sources`.
-        destinations: The tokens that attend. By default, each source's best `k`.
-        outs: The tokens that are predicted. By default, each source's best `k`.
-        k: How many destinations, and how many outs, to list for each source.
-        n_sources: How many sources to list for each head.
-        suppressed: List the outs that a head lowers most instead.
-        corpus: Text, as a `Corpus` or flat ids. It gives the token frequencies, and each triple is counted in it.
-        window: In counting, how many tokens back the source may be. By default 127, or what the context allows.
-        max_vocabulary: Search only this many of the commonest tokens, which is quicker.
-        start_token: The token that opens every input, for a model that has no tokenizer to name one and was not
-            given one by `attn_only`.
-        embedding: What stands for a token, as in `qk_circuit`.
-        offset: With rotary positions, how many places back the source is.
-
-    Returns:
-        `SkipTrigrams`, whose `.tensor` is [triple, (qk, ov)]. `.df` has a row for each triple: `qk`, the attention
-        score less the start token's; `ov`, what full attention adds to the out; `effect`, what the triple adds when
-        the source competes with the start token alone; and `kind`, such as "copying". `ov` and `effect` come before
-        the model's norms divide them, so `logit_effect` estimates the effect in logits, at the norms' typical scales
-        on random tokens. A corpus adds `contexts`, how often the destination has the source before it; `count`, how
-        often the out then follows; and `lift`, that rate over the rate after the destination anywhere.
-
-    Example:
-        >>> import tl_circuits as tlc
-        >>> model = tlc.load("mini-1l")
-        >>> table = tlc.skip_trigrams(model, "L0H3", sources=" try", k=1)
-        >>> table.df["out"].tolist()  # What this head predicts once it has seen " try".
-        [' except']
-    """
-    view = read(model, *EVERY_PART).starting_with(start_token)
-    text = None if corpus is None else as_corpus(corpus, view.vocabulary)
-    table = search(
-        view,
-        head,
-        (sources, destinations, outs),
-        text,
-        k=k,
-        n_sources=n_sources,
-        max_vocabulary=max_vocabulary,
-        embedding=embedding,
-        offset=offset,
-        suppressed=suppressed,
-    )
-    if text is None:
-        return table
-    counts = counted(view, table.df, whole(text), window)
-    return replace(table, _frame=table.df.assign(count=counts.count, contexts=counts.contexts, lift=counts.lift))
+    def of_triples(self, listed: pd.DataFrame) -> pd.DataFrame:
+        """The same table for given heads and ids."""
+        ids = torch.tensor(listed[ID_COLUMNS].to_numpy(int), device=CPU).to(self.view.device)
+        row_heads = list(map(parse_head, listed["head"]))
+        return _frame(self.view.vocabulary, row_heads, look_up(self.X, row_heads, ids, self.offset))

@@ -1,5 +1,6 @@
 """The search for each head's best (source, destination, out) triples. `skip_trigrams.py` has the formulas."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tl_circuits.core.devices import tiles
 from tl_circuits.core.heads import Head, by_layer
@@ -15,6 +17,12 @@ from tl_circuits.core.progress import progress
 from tl_circuits.core.search import Product, best_rows
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.parts.attention import Attention
+from tl_circuits.model.view import View
+
+ROLES = ("source", "destination", "out")
+ID_COLUMNS = [f"{role}_id" for role in ROLES]
+
+ROW_LENGTH = 128  # Of the rows of text in which a triple's effect is measured, or for which it is estimated.
 
 _SOURCES_AT_ONCE = 128
 
@@ -27,6 +35,10 @@ class Candidates:
 
     ids: Int[Tensor, " n"]
     wanted: int | None
+
+    @property
+    def are_named(self) -> bool:
+        return self.wanted is None
 
     @property
     def n_listed(self) -> int:
@@ -43,6 +55,10 @@ class Roles(NamedTuple):
     sources: Candidates
     destinations: Candidates
     outs: Candidates
+
+    @property
+    def are_named(self) -> bool:
+        return all(role.are_named for role in self)
 
     @property
     def n_triples(self) -> int:
@@ -104,7 +120,7 @@ def _rows_for_each(
             yield layer, layers[layer], [rows]
 
 
-def _queries_keys_values(attention: Attention, head: int, rows: TokenRows) -> tuple[Tensor, ...]:
+def queries_keys_values(attention: Attention, head: int, rows: TokenRows) -> tuple[Tensor, ...]:
     """Each is [token, d_head]. Only the queries need their bias: the others' adds the same for every source."""
     W_QKV = torch.cat([attention.projection(kind).W[head] for kind in "QKV"], 1)
     parts = []
@@ -116,6 +132,11 @@ def _queries_keys_values(attention: Attention, head: int, rows: TokenRows) -> tu
             queries = queries + attention.Q.b[head]
         parts.append((queries, keys, values))
     return tuple(torch.cat(vectors) for vectors in zip(*parts, strict=True))
+
+
+def out_readers(view: View, W_O: Float[Tensor, "... d_head d_model"], outs: Int[Tensor, " n"]) -> Tensor:
+    """[..., d_head, n]: what a head's value adds to each of these logits, over what it adds to the average logit."""
+    return W_O @ (view.unembedding.directions(outs) - view.unembedding.mean_direction).T
 
 
 def find_triples(
@@ -136,7 +157,7 @@ def find_triples(
         for layer, indices, rows in _rows_for_each(X, heads, ids):
             attention = view.attention(layer)
             for index in indices:
-                queries, keys, values = _queries_keys_values(attention, index, rows)
+                queries, keys, values = queries_keys_values(attention, index, rows)
                 queries = attention.at_offset(queries[destination_rows], offset) / attention.divisor
                 qk = Product(keys[source_rows] - keys[-1], queries)
                 written = view.unembedding.table(sign * attention.W_O[index])  # [d_head, vocab]
@@ -147,3 +168,28 @@ def find_triples(
     triples = Triples.joined([found[head] for head in heads])
     triples.values[:, 1] *= sign
     return triples
+
+
+def look_up(X: Embedding, row_heads: list[Head], ids: Int[Tensor, "triple 3"], offset: int) -> Triples:
+    """The `qk` and `ov` of these triples, each for its own head. A head's triples are together."""
+    view, counts = X.view, Counter(row_heads)
+    if not counts:
+        return Triples(ids, view.unembedding.b.new_zeros(0, 2))
+    tokens = pad(ids[:, :2], (0, 1), value=view.vocabulary.start)
+    needed, places = tokens.unique(return_inverse=True)
+    places_of, outs_of = (
+        dict(zip(counts, part.split([*counts.values()]), strict=True)) for part in (places, ids[:, 2])
+    )
+
+    found, layers = {}, by_layer(list(counts))
+    for layer, rows in X.by_layer(layers, needed):
+        attention = view.attention(layer)
+        for head in (Head(layer, index) for index in layers[layer]):
+            # Each is [triple, (source, destination, start), d_head].
+            vectors = queries_keys_values(attention, head.head, [rows[places_of[head].flatten()]])
+            queries, keys, values = (part.unflatten(0, (-1, 3)) for part in vectors)
+            queries = attention.at_offset(queries[:, 1], offset) / attention.divisor
+            qk = (queries * (keys[:, 0] - keys[:, 2])).sum(1)
+            ov = (values[:, 0] * out_readers(view, attention.W_O[head.head], outs_of[head]).T).sum(1)
+            found[head] = torch.stack([qk, ov], 1)
+    return Triples(ids, torch.cat([found[head] for head in counts]))

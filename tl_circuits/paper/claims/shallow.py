@@ -13,8 +13,7 @@ from tl_circuits.paper.claims.finding import Finding, Measured, untrained_like
 from tl_circuits.paper.fidelity import table_fidelity
 from tl_circuits.paths.importance import term_importance
 from tl_circuits.weights.bigrams import bigrams
-from tl_circuits.weights.copying import COPYING_POSITIVITY
-from tl_circuits.weights.eigenvalues import ov_eigenvalues
+from tl_circuits.weights.copying import MOSTLY_POSITIVE, copies, copying_scores, is_positive
 
 _RANDOM_SETS = 1000
 
@@ -58,8 +57,9 @@ def _tables(model: Model, corpus: Corpus) -> tuple[str, tuple[bool, bool]]:
 
 
 def _copying_heads(model: Model) -> Measured:
-    copies = ov_eigenvalues(model).positivity.df["positivity"] > COPYING_POSITIVITY
-    return Measured(f"{copies.sum()} of {len(copies)}", copies.mean() > 0.5)
+    heads = copying_scores(model).df
+    figures = f"{copies(heads).sum()} of {len(heads)}; by eigenvalues alone, {is_positive(heads).sum()}"
+    return Measured(figures, copies(heads).mean() > 0.5)
 
 
 def _bugs(model: Model, corpus: Corpus) -> tuple[Measured, Measured]:
@@ -91,8 +91,8 @@ def one_layer(model: Model, corpus: Corpus) -> Iterator[Finding]:
     )
     yield Finding(
         claim="Most one-layer heads copy",
-        paper="10 of 12",
-        bar=f"over half have positivity above {COPYING_POSITIVITY}",
+        paper="10 of 12, by eigenvalues",
+        bar=f"over half have positivity above {MOSTLY_POSITIVE}, and put most tokens in their own top five",
         ours=_copying_heads(model),
         control_name="untrained",
         control=_copying_heads(untrained),
