@@ -9,22 +9,21 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tl_circuits.core.corpus import Corpus, as_corpus, divide, whole
+from tl_circuits.core.corpus import Corpus, as_corpus
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.inputs import padding
 from tl_circuits.inputs.batch import Batch
+from tl_circuits.inputs.held_out import MEASURED_TOKENS, measured_part
 from tl_circuits.model.view import View
 
 Input = str | list[str] | Tensor | Mapping[str, Any] | Corpus | Batch
-
-_CORPUS_TOKENS = 2**16
 
 
 def as_batch(view: View, input: Any, *, min_length: int = 1) -> Batch:
     """Text gets the start token if the model's config asks for it. Ids are used as they are, but for padding.
 
-    A corpus is cut into contexts: all of a small one, and a sample of a large one's held-out part.
+    A corpus is cut into contexts, from the part that `measured_part` chooses.
     """
     batch = _read(view, input)
     if batch.length > view.n_ctx:
@@ -44,9 +43,8 @@ def _read(view: View, input: Any) -> Batch:
     if isinstance(input, Batch):
         return input
     if isinstance(input, Corpus):
-        corpus = as_corpus(input, view.vocabulary)
-        text = whole(corpus) if len(corpus) <= _CORPUS_TOKENS else divide(corpus)[1]
-        rows = text.rows(min(view.n_ctx, 1024), view.vocabulary.start, _CORPUS_TOKENS)
+        text = measured_part(view, as_corpus(input, view.vocabulary))
+        rows = text.rows(min(view.n_ctx, 1024), view.vocabulary.start, MEASURED_TOKENS)
         return replace(Batch.unpadded(rows), notes=view.vocabulary.start_notes)
     if isinstance(input, Mapping):
         return _from_encoding(view, input)

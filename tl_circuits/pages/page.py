@@ -6,13 +6,13 @@ from typing import Any
 
 from tl_circuits.core.heads import parse_head
 from tl_circuits.core.vocabulary import Token
-from tl_circuits.inputs.corpora.reading import read_corpus
 from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.model.library import Model
 from tl_circuits.model.provenance import provenance
 from tl_circuits.model.view import View
 from tl_circuits.pages.contents import SECTIONS, Form, Part
+from tl_circuits.pages.default_text import default_text
 from tl_circuits.pages.findings import findings
 from tl_circuits.pages.frame import Finding, Report, render
 from tl_circuits.pages.wording import choices, for_reader, heading, remarks
@@ -117,8 +117,8 @@ def report(
 
     Args:
         model: A TransformerLens model.
-        input: The text to measure on, by default the running Python's standard library. For a toy model, pass rows
-            of its task.
+        input: The text to measure on. By default it is Python code that a bundled model has not seen, or for a
+            published model, Python's manual and code in equal parts. For a toy model, pass rows of its task.
         positions: Those whose next-token prediction counts: indices, a slice or a mask. By default all count, or the
             ones that a toy model was trained on.
         start_token: As in `skip_trigrams`.
@@ -142,5 +142,5 @@ def report(
         if view.vocabulary.tokenizer is None or "task" in provenance(view.model).training:
             origin = "none"
         else:
-            input, origin = read_corpus(tokenizer=model), "Python's standard library"
+            input, origin = default_text(model)
     return Report(_SurveyPage(survey(model, input, origin, positions, start_token)))

@@ -44,7 +44,7 @@ class Text:
         if not len(self.pool):
             raise CircuitsError("The corpus holds nothing but the start token. Check its tokenizer.")
         self.identity = {"corpus": fingerprint(corpus)}
-        self.record: dict[str, Any] = {}
+        self.record: dict[str, Any] = self.identity
 
     def batch(self, step: int, earlier_steps: int) -> tuple[Int[Tensor, "batch length+1"], None]:
         """A step's rows. All their predictions count."""
