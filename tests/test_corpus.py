@@ -34,14 +34,38 @@ def table(rows, **dialect):
     return file.getvalue()
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_every_encoding_gives_the_same_tokens(tmp_path, read, encode, encoding, newline):
     contents = TEXTS[0].replace("\n", newline).encode(encoding)
     (tmp_path / "a.txt").write_bytes(contents)
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(contents))
-    assert read(tmp_path / "a.txt") == read(str(tmp_path / "a.txt.gz")) == encode(TEXTS[0])
+    for path in (tmp_path / "a.txt", str(tmp_path / "a.txt.gz")):
+        assert read(path, encoding=encoding.removesuffix("-sig")) == encode(TEXTS[0])
+        if encoding.startswith("utf-8"):
+            assert read(path) == encode(TEXTS[0])
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.log", "a.csv", "a.jsonl", "a.json"])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Zażółć gęślą jaźń", "cp1250"), ("Это русский текст", "cp1251"), ("Plain", "utf-16"), ("Plain", "utf-16-le")],
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, read, encode, name, text, encoding):
+    row = json.dumps({"text": text}, ensure_ascii=False)
+    contents = {"a.csv": f"text\n{text}", "a.jsonl": row, "a.json": f"[{row}]"}.get(name, text)
+    (tmp_path / name).write_text(contents, encoding=encoding)
+    (tmp_path / "long.txt").write_text("words " * 200)
+    for source in (tmp_path / name, tmp_path):
+        with pytest.raises(tlc.CircuitsError, match=rf"{name}.*encoding= \(--encoding\)"):
+            read(source)
+    assert read(tmp_path / name, encoding=encoding) == encode(text)
+
+
+@pytest.mark.parametrize("encoding", ["polish", "base64", 8])
+def test_an_unknown_encoding_is_refused(read, encoding):
+    with pytest.raises(tlc.CircuitsError, match="encoding is a name"):
+        read(__file__, encoding=encoding)
 
 
 ROWS = [["id", "text"], *enumerate(TEXTS)]
@@ -86,6 +110,11 @@ def test_sources_in_memory_folders_and_globs(tmp_path, read):
         assert read(tmp_path) == expected
 
 
+def test_a_stray_zero_byte_is_text(tmp_path, read, encode):
+    (tmp_path / "a.txt").write_text("As a fixed-width export ends\0")
+    assert read(tmp_path / "a.txt") == encode("As a fixed-width export ends\0")
+
+
 def test_unquoted_tsv_keeps_its_quotation_marks(tmp_path, read):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"Hi," she said\t1\n5" nails\t0\n')
     assert read(tmp_path / "a.tsv") == read(['"Hi," she said', '5" nails'])
@@ -102,11 +131,15 @@ def test_unquoted_tsv_keeps_its_quotation_marks(tmp_path, read):
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3, has 3 fields"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3, is broken"),
         ("a.txt", b" \n", "empty"),
+        ("a.json", b"\n", "empty"),
+        ("a.json", b'[{"text": "a"}, {"text": NaN}]', "row 2, is not valid JSON.*null"),
+        ("a.txt", b"late " * 99999 + b"\xe9 ", "another encoding"),
         ("a.csv", b"", "empty"),
         ("a.bin", bytes(range(256)), "binary"),
         ("a.txt", "Это русский текст в другой кодировке".encode("cp1251"), "Save it as UTF-8"),
         ("a.txt.gz", gzip.compress(bytes(range(32, 127)) * 99, mtime=0)[:-20], "damaged or cut short"),
     ],
+    ids=lambda value: repr(value)[:24],
 )
 def test_bad_files_are_named(tmp_path, read, name, contents, message):
     (tmp_path / name).write_bytes(contents)

@@ -6,6 +6,7 @@ import gzip
 import json
 import lzma
 import random
+import socket
 import warnings
 
 import datasets
@@ -19,7 +20,7 @@ import torch
 
 import tl_circuits as tlc
 from tl_circuits.core.corpus import fingerprint
-from tl_circuits.inputs.corpora import cells, json_rows
+from tl_circuits.inputs.corpora import cells
 
 TEXTS = ['“Café,” she said;\n\t"quoted" words, [and] {braces}.', "text", "1984", "Last — 語 😀 document."]
 ROWS = [{"id": f"doc-{number}", "text": text} for number, text in enumerate(TEXTS)]
@@ -75,7 +76,9 @@ WRITERS = {
     "single.csv": lambda path: pd.DataFrame({"text": TEXTS}).to_csv(path, index=False),
     "a.tsv": lambda path: pd.DataFrame(ROWS).to_csv(path, sep="\t"),
     "a.parquet": lambda path: dataset().to_parquet(path, batch_size=3),
-    "no-suffix": lambda path: pq.write_table(pa.table({"n": range(4), "body": pa.array(TEXTS, "large_string")}), path),
+    "body.parquet": lambda path: pq.write_table(
+        pa.table({"n": range(4), "body": pa.array(TEXTS, "large_string")}), path
+    ),
     "coded.parquet": lambda path: pd.DataFrame(ROWS, dtype="category").to_parquet(path),
     "a.feather": lambda path: feather.write_feather(pa.Table.from_pylist(ROWS), path, chunksize=3),
     "texts.npy": lambda path: np.save(path, np.array(TEXTS)),
@@ -114,15 +117,35 @@ def test_a_file_that_is_cut_short_is_refused_even_in_a_folder(tmp_path, read, na
         read(tmp_path)
 
 
-def test_json_is_parsed_alike_wherever_a_block_ends(tmp_path, read, texts_of, monkeypatch):
+def test_json_is_parsed_alike_wherever_a_block_ends(tmp_path, read, texts_of):
+    """Each file is several blocks long, and nearly all escapes."""
     chance = random.Random(0)
-    for block in (1, 2, 3, 7, 40):
-        monkeypatch.setattr(json_rows, "_BLOCK", block)
-        texts = ["x" + "".join(chance.choices('ab"\\\n[]{},: é😀', k=chance.randrange(60))) for _ in range(20)]
+    for indent in (None, 1, 2):
+        texts = [
+            "x" + "".join(chance.choices('ab"\\\n[]{},: é😀😀\ud83d', k=chance.randrange(400))) for _ in range(300)
+        ]
         rows = [{"n": chance.random() * 1e30, "none": None, "text": text, "no": False} for text in texts]
-        for contents in (json.dumps(rows, indent=block % 3 or None), json_lines(rows)):
+        for contents in (json.dumps(rows, indent=indent), json_lines(rows)):
             (tmp_path / "a.json").write_text(contents)
-            assert texts_of(read(tmp_path / "a.json")) == texts
+            assert texts_of(read(tmp_path / "a.json")) == [text.replace("\ud83d", "\ufffd") for text in texts]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+@pytest.mark.parametrize("texts", [["2024-01-02", "2024-01-03"], ["007", "1.50"], ["NA", "null", "true"]])
+def test_text_that_looks_like_a_date_or_a_number_stays_as_it_is(tmp_path, read, texts_of, name, texts):
+    rows = [{"text": text} for text in texts]
+    contents = {"a.jsonl": json_lines(rows), "a.json": json.dumps(rows), "a.csv": "\n".join(["text", *texts])}
+    (tmp_path / name).write_text(contents[name])
+    assert texts_of(read(tmp_path / name)) == texts
+
+
+def test_compression_and_json_lines_need_no_suffix_but_parquet_does(tmp_path, read, texts_of):
+    (tmp_path / "part-0").write_bytes(gzip.compress(json_lines(ROWS).encode()))
+    with pytest.warns(UserWarning, match="read as JSON Lines"):
+        assert texts_of(read(tmp_path / "part-0")) == TEXTS
+    dataset().to_parquet(tmp_path / "part-1")
+    with pytest.raises(tlc.CircuitsError, match="part-1 .*is binary.*suffix"):
+        read(tmp_path / "part-1")
 
 
 @pytest.mark.contract
@@ -188,7 +211,7 @@ def test_ids_need_no_tokenizer_unless_documents_must_be_separated(mini_1l):
         ([{"title": "a", "story": 1}, {"title": "b", "story": "Once"}], "which column"),
         ([{"title": "a"}, {"title": "b", "story": "Once"}], "which column"),
         ([{"text": 1}, {"text": 2}], "only numbers"),
-        (pa.table({"text": [1, 2]}), "int64 in 'text'"),
+        (pa.table({"text": [1, 2]}), "only numbers"),
         (pa.table({"a": ["x"], "b": ["y"]}), r"which column.*\['a', 'b'\].*column="),
         (pd.DataFrame([["a", "b"]], columns=["text", "text"]), "two columns of one name"),
         ({"input_ids": 5}, "int where a list of ids"),
@@ -279,7 +302,7 @@ def test_a_saved_dataset_is_its_shards_and_not_its_caches(tmp_path, read, texts_
     assert list(tmp_path.glob("one/cache-*.arrow"))
     assert texts_of(read(tmp_path / "one")) == texts_of(read(tmp_path)) == texts_of(read(f"{tmp_path}/**")) == TEXTS
     next(tmp_path.glob("one/data-00001*")).unlink()
-    with pytest.raises(tlc.CircuitsError, match="data-00001.* is missing"):
+    with pytest.raises(tlc.CircuitsError, match="damaged dataset.*No such file.*data-00001"):
         read(tmp_path / "one")
 
 
@@ -313,6 +336,56 @@ def test_splits_are_never_joined(tmp_path, read, texts_of, layout):
     assert texts_of(read(tmp_path, split="test")) == texts_of(read(parts, split="test")) == TEXTS[3:]
     with pytest.raises(tlc.CircuitsError, match="no split 'dev'.*'train'"):
         read(tmp_path, split="dev")
+
+
+@pytest.mark.filterwarnings("ignore::tl_circuits.core.errors.CorpusWarning")
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.jsonl", "test.jsonl"],
+        ["train.jsonl", "evaluation.jsonl"],
+        ["data/train-0.jsonl", "data/unsupervised-0.jsonl"],
+        ["data/train-00000-of-00001.jsonl", "data/unsupervised-00000-of-00001.jsonl"],
+        ["training/a.jsonl", "dev/a.jsonl"],
+        ["wiki.train.txt", "wiki.valid.txt"],
+    ],
+)
+def test_a_folder_gives_the_split_that_datasets_gives(tmp_path, read, texts_of, names):
+    folder = tmp_path / "data [1]"
+    for name, text in zip(names, ("Learn this", "Never this"), strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text if name.endswith(".txt") else json_lines([{"text": text}]))
+    assert texts_of(read(folder)) == ["Learn this"]
+    assert len(texts_of(read([folder / name for name in names]))) == 2
+    theirs = datasets.load_dataset(str(folder.rename(tmp_path / "plain")), cache_dir=tmp_path / "cache", streaming=True)
+    assert [row["text"] for row in theirs["train"]] == ["Learn this"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["model.py", "test.py", "train.py"],
+        ["emma.txt", "night-train.txt", "persuasion.txt", "test-pilot.txt", "ulysses.txt"],
+        ["a.csv", "b.csv", "blood_test.csv"],
+    ],
+)
+def test_a_word_in_a_name_does_not_make_a_dataset(tmp_path, read, names):
+    for name in names:
+        (tmp_path / name).write_text("text\nSome words")
+    assert read(tmp_path).n_documents == len(names)
+
+
+def test_reading_a_dataset_needs_no_network_and_leaves_nothing(tmp_path, read, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", pytest.fail)
+    monkeypatch.setattr(socket, "getaddrinfo", pytest.fail)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    datasets.DatasetDict(train=dataset()).save_to_disk(tmp_path / "saved")
+    (tmp_path / "hub" / "data").mkdir(parents=True)
+    (tmp_path / "hub" / "README.md").write_text(CARD)
+    (tmp_path / "hub" / "data" / "first-0.jsonl.gz").write_bytes(gzip.compress(json_lines(ROWS).encode()))
+    before = set(tmp_path.rglob("*"))
+    with pytest.warns(UserWarning, match="split 'train'"):
+        assert read(tmp_path).n_documents == 8 and set(tmp_path.rglob("*")) == before
 
 
 def test_a_repository_without_its_data_or_with_several_is_refused(tmp_path, read):

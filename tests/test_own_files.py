@@ -16,6 +16,7 @@ from test_report import run_cli
 from test_training import TEXT, fresh, same_weights
 
 import tl_circuits as tlc
+from tl_circuits.training.unlisted_jobs import files_of
 
 DATA = Path(__file__).parent / "data"
 TINY = shlex.split("--layers 1 --d-model 8 --n-heads 2 --d-head 4 --n-ctx 8 --batch-size 2 --no-bfloat16 --device cpu")
@@ -184,14 +185,52 @@ def test_a_command_line_run_on_ids_resumes_without_a_tokenizer(tmp_path, cli):
     assert tlc.load(tmp_path / "run").cfg.d_vocab == int(TEXT.max()) + 1
 
 
-def test_a_format_1_job_resumes_on_the_files_that_it_began_with(tmp_path, cli):
-    """It began on a README, raw JSON and two splits, where today only the training split is read."""
-    shutil.copytree(DATA / "format-1-job", tmp_path, dirs_exist_ok=True)
-    assert tlc.read_corpus(tmp_path / "corpus" / "train.jsonl", tokenizer="mini-0l").n_documents == 3
+@pytest.mark.parametrize(("version", "n_documents"), [(1, 6), (2, 7), (3, 3)])
+def test_a_stored_job_resumes_on_the_files_that_it_began_with(tmp_path, cli, version, n_documents):
+    """The first read a README, raw JSON and two splits, and the second guessed three encodings. All have moved."""
+    shutil.copytree(DATA / f"format-{version}-job", tmp_path, dirs_exist_ok=True)
     code, _, err = cli("train", tmp_path / "corpus", "-o", tmp_path / "run", "--resume", "--device", "cpu")
-    assert code == 0 and "in 6 documents" in err
+    assert code == 0 and f"in {n_documents} documents" in err
     expected = torch.tensor(json.loads((tmp_path / "unbroken.json").read_text()))
     assert torch.allclose(tlc.load(tmp_path / "run", device="cpu").W_E[1], expected, atol=1e-4)
+
+
+def test_a_job_of_version_2_keeps_the_splits_that_it_joined(tmp_path):
+    names = ["README.md", "evaluation.jsonl", "test.jsonl", "train.jsonl"]
+    for name in names:
+        (tmp_path / name).write_text('{"text": "Words"}')
+    assert [file.path.name for file in files_of([tmp_path], 2, None, None)] == ["evaluation.jsonl", "train.jsonl"]
+
+
+def test_a_new_job_resumes_on_its_own_files_and_encoding_whatever_joins_them(tmp_path, cli):
+    (corpus := tmp_path / "corpus").mkdir()
+    (corpus / "a.txt").write_text("Zażółć gęślą jaźń. " * 9, encoding="cp1250")
+    assert cli("train", corpus, "-o", tmp_path / "run", "--encoding", "cp1250", *RUN)[0] == 0
+    job = json.loads((tmp_path / "run" / "checkpoint" / "job.json").read_text())
+    assert job["files"] == [{"path": str(corpus / "a.txt"), "format": "text", "encoding": "cp1250"}]
+    (corpus / "b.txt").write_text("A later arrival.")
+    for paths in ([], [corpus]):
+        assert cli("train", *paths, "-o", tmp_path / "run", "--resume", "--device", "cpu")[0] == 0
+    (corpus / "a.txt").write_text("Other words. " * 20)
+    assert "another corpus" in cli("train", "-o", tmp_path / "run", "--resume", "--device", "cpu")[2]
+
+
+@pytest.mark.parametrize("n_moved", range(4))
+def test_a_folder_that_was_left_half_moved_opens_and_is_saved_over(tmp_path, n_moved):
+    """Saves once renamed a whole folder of new files, with a marker for each old one to remove, and then emptied it."""
+    old, new = old_and_new()
+    folder = tlc.save(old, tmp_path / "model")
+    pending = tlc.save(new, tmp_path / "new").rename(folder / ".tl_circuits-pending")
+    (pending / "tokenizer.json.remove").touch()
+    for path in sorted(pending.iterdir())[:n_moved]:
+        if path.suffix == ".remove":
+            (folder / path.stem).unlink()
+            path.unlink()
+        else:
+            path.replace(folder / path.name)
+    assert same_weights(tlc.load(folder, device="cpu"), new)
+    assert same_weights(tlc.load(tlc.save(old, folder, overwrite=True), device="cpu"), old)
+    assert sorted(tree(folder)) == ["config.json", "tokenizer.json", "weights.safetensors"]
 
 
 def old_and_new():

@@ -27,20 +27,23 @@ def run_cli(monkeypatch, capsys, *arguments):
 
 
 def test_a_command_tells_once_what_it_guessed_of_a_corpus(tmp_path, monkeypatch, capsys, recwarn):
-    (tmp_path / "old.txt").write_text("Un café, une crêpe. " * 20, encoding="cp1252")
+    (tmp_path / "rows.txt").write_text('{"text": "Un café, une crêpe."}\n' * 20, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    code, _, err = run_cli(monkeypatch, capsys, "report", "mini-0l", "--text", "old.txt")
-    assert code == 0 and err.count("is not UTF-8") == 1
-    assert not any("UTF-8" in str(warning.message) for warning in recwarn)
-    with pytest.warns(UserWarning, match="is not UTF-8"):
-        tlc.read_corpus("old.txt", tokenizer="mini-0l")
+    code, _, err = run_cli(monkeypatch, capsys, "report", "mini-0l", "--text", "rows.txt")
+    assert code == 0 and err.count("read as JSON Lines") == 1
+    assert not any("JSON Lines" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match="read as JSON Lines"):
+        tlc.read_corpus("rows.txt", tokenizer="mini-0l")
 
 
 def test_the_report_of_a_users_text(tmp_path, monkeypatch, capsys, mini_2l, circuit):
     (tmp_path / "notes.txt").write_text("The quick brown fox jumps over the lazy dog. " * 20, encoding="utf-16")
     monkeypatch.chdir(tmp_path)
     code, out, _ = run_cli(
-        monkeypatch, capsys, "report", "--text", "notes.txt", "--json", "numbers.json", "--device", "cpu"
+        monkeypatch,
+        capsys,
+        "report",
+        *["--text", "notes.txt", "--encoding", "utf-16", "--json", "numbers.json", "--device", "cpu"],
     )
     assert code == 0 and f"fed by {circuit.previous_token_heads[0]}" in out
     page, numbers = (
@@ -78,7 +81,9 @@ def test_parts_that_do_not_apply_say_why(model, reason):
         ("report mini-9l", "no model or folder"),
         ("report --device gpu", "Device 'gpu'"),
         ("report --text absent.txt", "No file or folder"),
-        ("report --text tiny.txt -o tiny.txt", "different files"),
+        ("report --text tiny.txt -o tiny.txt", "read as an input"),
+        ("report -o a.html --json a.html", "different files"),
+        ("report -o a.json", "pass --json"),
         ("report -o .", "is a folder"),
         ("train tiny.txt", "too small"),
         ("train tiny.txt --steps 0", "steps must be"),

@@ -2,8 +2,9 @@
 
 import csv
 import json
+import random
 import shutil
-from importlib import metadata
+import sys
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -12,7 +13,7 @@ import torch
 from models import random_model
 
 import tl_circuits as tlc
-from tl_circuits.results.spreadsheet import csv_bytes
+from tl_circuits.results.spreadsheet import csv_bytes, read_csv
 
 UNCHANGED = [" the", "\n", " ", "é語", 'a,"b"', "#", "L1H0", "(token, L0H1)", "a\r\nb"]
 MARKED = ["=A1", " =A1", "+x", "-x", "@x", "'s", "NA", "null", "N/A", "", "007", " 1", "1/2", "1e5", "True", "\t", "\r"]
@@ -33,6 +34,24 @@ def test_text_stays_text_and_numbers_stay_numbers(tmp_path):
         assert list(csv.reader(file, quoting=csv.QUOTE_NONNUMERIC))[1:] == [[token, -1.5] for token in expected]
     frame.to_csv(tmp_path / "naive.csv")
     assert pd.read_csv(tmp_path / "naive.csv")["token"].isna().any()
+
+
+def test_tokens_come_back_exactly_and_none_is_a_formula(tmp_path, mini_0l):
+    chance = random.Random(0)
+    parts = [*MARKED, *UNCHANGED, "\\", "x1b", "ud800", "\x1b", "\x00", "\x85", "\ufeff"]
+    vocabulary = [mini_0l.tokenizer.decode([id]) for id in range(mini_0l.cfg.d_vocab)]
+    mixed = ["".join(chance.choices(parts, k=3)) for _ in range(3000)]
+    for tokens in (vocabulary, mixed, ["007", "1"], ["True", "False"]):
+        frame = pd.DataFrame({"token": tokens, "-value": [chance.random() for _ in tokens], "none": float("nan")})
+        (tmp_path / "a.csv").write_bytes(csv_bytes(frame))
+        pd.testing.assert_frame_equal(read_csv(tmp_path / "a.csv"), frame)
+        raw = pd.read_csv(tmp_path / "a.csv")["token"]
+        assert list(raw) != tokens and not raw.str.match(r"\s*[=+\-@]").any()
+    table = tlc.bigrams(mini_0l, ["=", "-", "\n"])
+    assert list(read_csv(table.save(tmp_path / "b.csv"))["next"]) == list(table.df["next"])
+    assert set(read_csv(tmp_path / "b.csv")["token"]) == {"=", "-", "\n"}
+    with pytest.raises(tlc.CircuitsError, match="Cannot read .*absent.csv"):
+        read_csv(tmp_path / "absent.csv")
 
 
 def test_a_csv_has_the_numbers_the_conventions_and_the_notes(scores, tmp_path):
@@ -75,8 +94,8 @@ def test_a_page_holds_its_library_and_keeps_tokens_as_text(marked_up_model, tmp_
     ids=lambda value: value[:20],
 )
 def test_a_refusal_says_why_and_changes_nothing(scores, tmp_path, monkeypatch, name, message):
-    version = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda package: version(package.replace("kaleido", "not-installed")))
+    monkeypatch.setitem(sys.modules, "kaleido", None)
+    monkeypatch.setitem(sys.modules, "kaleido.errors", None)
     (tmp_path / "old.png").write_text("kept")
     with pytest.raises(tlc.CircuitsError, match=message):
         scores.save(tmp_path / name)
@@ -96,7 +115,7 @@ def test_images_hold_the_title_and_the_conventions(scores, tmp_path):
 
 @pytest.mark.slow
 def test_a_missing_browser_is_named(scores, tmp_path, monkeypatch):
-    pytest.importorskip("kaleido", minversion="1")
+    pytest.importorskip("kaleido")
     monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-such-browser"))
     with pytest.raises(tlc.CircuitsError, match="kaleido_get_chrome"):
         scores.save(tmp_path / "a.png")

@@ -7,8 +7,6 @@ from typing import Annotated, Any
 from typer import Option
 
 import tl_circuits as tlc
-from tl_circuits.core.atomic import check_writable
-from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.text import printable
 
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps.", show_default="a CUDA GPU if there is one")]
@@ -17,6 +15,7 @@ Dtype = Annotated[
 ]
 Column = Annotated[str | None, Option(help="A table's column of text or ids.", show_default="text, or input_ids")]
 Split = Annotated[str | None, Option(help="The split of a dataset's folder.", show_default="train")]
+Encoding = Annotated[str | None, Option(help="Of the text files, such as utf-16 or cp1250.", show_default="UTF-8")]
 Header = Annotated[bool | None, Option(help="Whether CSV or TSV starts with a header.", show_default="it does")]
 
 
@@ -24,17 +23,6 @@ def say(message: object, *, error: bool = False) -> None:
     stream = sys.stderr if error else sys.stdout
     encoding = stream.encoding or "utf-8"
     print(printable(str(message)).encode(encoding, "backslashreplace").decode(encoding), file=stream)
-
-
-def check_outputs(outputs: list[Path], text: Path | None) -> None:
-    paths = [path.resolve() for path in outputs + ([text] if text else [])]
-    if len(set(paths)) < len(paths):
-        raise CircuitsError("--output, --json and --text must name different files.")
-    for path in outputs:
-        if path.is_dir():
-            raise CircuitsError(f"{path} is a folder. Name a file.")
-        if path.is_file() or not path.exists():  # A pipe or a device is written in place.
-            check_writable(path.resolve().parent)
 
 
 def load_model(name: str, device: str | None, dtype: str | None) -> Any:
@@ -47,7 +35,11 @@ def tell_read(corpus: Any) -> None:
     say(f"Read {corpus!r}", error=True)
 
 
-def read_text(text: Path | None, model: Any, column: str | None, split: str | None, header: bool | None) -> Any:
-    corpus = tlc.read_corpus(text, tokenizer=model, column=column, split=split, header=header is not False)
+def read_text(
+    text: Path | None, model: Any, column: str | None, split: str | None, header: bool | None, encoding: str | None
+) -> Any:
+    corpus = tlc.read_corpus(
+        text, tokenizer=model, column=column, split=split, header=header is not False, encoding=encoding
+    )
     tell_read(corpus)
     return corpus

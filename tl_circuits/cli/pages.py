@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import tl_circuits as tlc
-from tl_circuits.cli.common import Column, Device, Dtype, Header, Split, check_outputs, load_model, read_text, say
-from tl_circuits.core.atomic import write_file
+from tl_circuits.cli.common import Column, Device, Dtype, Encoding, Header, Split, load_model, read_text, say
+from tl_circuits.core.atomic import check_output, write_file
 from tl_circuits.core.errors import CircuitsError
 
 Output = Annotated[Path, Option("--output", "-o", help="The page to write.")]
@@ -24,14 +24,16 @@ def report(
     column: Column = None,
     split: Split = None,
     header: Header = None,
+    encoding: Encoding = None,
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
     """Write one self-contained HTML page of a model's circuits."""
-    check_outputs([output, *([json] if json else [])], text)
+    _check_outputs(output, json)
     loaded = load_model(model, device, dtype)
-    page = tlc.report(loaded, read_text(text, loaded, column, split, header) if text else None)
-    _write(page, output, json)
+    corpus = read_text(text, loaded, column, split, header, encoding) if text else None
+    _check_outputs(output, json)
+    _write(tlc.report(loaded, corpus), output, json)
 
 
 def explain(
@@ -48,8 +50,9 @@ def explain(
     """Write one self-contained HTML page that explains one prediction."""
     from tl_circuits.model.tokenizer import tokenizer_of  # It is slow to import, and --help should be quick.
 
-    check_outputs([output, *([json] if json else [])], None)
+    _check_outputs(output, json)
     loaded = load_model(model, device, dtype)
+    _check_outputs(output, json)
     if tokenizer_of(loaded) is not None:
         page = tlc.explain(loaded, prompt, corrupt=corrupt, target=target, versus=versus)
     else:
@@ -73,8 +76,18 @@ def _id(text: str | None) -> int | None:
     return ids[0]
 
 
+def _check_outputs(output: Path, json: Path | None) -> None:
+    """This is done before anything is read, and again once it is known which files are inputs."""
+    if json and json.resolve() == output.resolve():
+        raise CircuitsError("--output and --json must name different files.")
+    for path in filter(None, (output, json)):
+        check_output(path)
+    if output.suffix.lower() == ".json":
+        raise CircuitsError(f"--output names the page, which is HTML. For its numbers, pass --json {output}.")
+
+
 def _write(page: "tlc.Report", output: Path, json: Path | None) -> None:
-    page.save(output)
+    write_file(output, page.html().encode())  # Unlike page.save, under any name: it may be a pipe.
     if json:
         write_file(json, page.json().encode())
     say("\n".join([*page.findings, "", *(f"Wrote {path}" for path in (output, json) if path)]))

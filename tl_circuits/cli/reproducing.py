@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import tl_circuits as tlc
-from tl_circuits.cli.common import Column, Device, Dtype, Header, Split, load_model, read_text, say, tell_read
+from tl_circuits.cli.common import Column, Device, Dtype, Encoding, Header, Split, load_model, read_text, say, tell_read
 from tl_circuits.core.errors import CircuitsError
 
 _DEPTHS = (0, 1, 2)
@@ -62,6 +62,7 @@ def reproduce(
     column: Column = None,
     split: Split = None,
     header: Header = None,
+    encoding: Encoding = None,
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
@@ -79,12 +80,12 @@ def reproduce(
         if dtype is not None:
             choose_dtype(dtype)
         if text is not None:
-            read_text(text, "code-0l", column, split, header)
+            read_text(text, "code-0l", column, split, header, encoding)
         models = _train_three(train, settings, device)
     family = "code" if code else "mini"
     names = models or [f"{family}-{depth}l" for depth in _DEPTHS]
     loaded = [load_model(name, device, dtype) for name in names]
-    result = tlc.reproduce(loaded, corpus=read_text(text, loaded[0], column, split, header))
+    result = tlc.reproduce(loaded, corpus=read_text(text, loaded[0], column, split, header, encoding))
     say(repr(result))
     if not result:
         raise typer.Exit(1)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tl_circuits.cli.common import Column, Device, Header, Split, say, tell_read
+from tl_circuits.cli.common import Column, Device, Encoding, Header, Split, say, tell_read
 
 
 def train(
@@ -23,6 +23,7 @@ def train(
     column: Column = None,
     split: Split = None,
     header: Header = None,
+    encoding: Encoding = None,
     n_layers: Annotated[int | None, Option("--layers", show_default="2")] = None,
     preset: Annotated[str | None, Option(help="mini, paper or paper-large.", show_default="mini")] = None,
     n_ctx: Annotated[int | None, Option(help="Context length, in place of the preset's.")] = None,

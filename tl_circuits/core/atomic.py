@@ -1,19 +1,29 @@
-"""Writes that leave either the old contents or the new, never a part of either, even if the process is killed."""
+"""The one function that writes an output. Even a kill leaves the old contents or the new, and never part of either."""
 
 import os
-import re
-import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, WriteError
 
-PARTIAL = ".tl_circuits-partial"  # Files still being written, which nothing reads.
-PENDING = ".tl_circuits-pending"  # Whole files that are on their way to their places.
-_REMOVAL = ".remove"
+PARTIAL = ".tl_circuits-partial"  # Ends the name of a folder of files still being written, which nothing reads.
+
+# What this process has read. A result outlives its corpus and its model, so it can't be asked what it came from.
+_inputs: set[tuple[int, int, int]] = set()
+
+
+def _identity(path: Path) -> tuple[int, int, int]:
+    """The same for every link to a file, and another once its owner has changed or replaced it."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_mtime_ns
+
+
+def protect(inputs: Iterable[Path]) -> None:
+    """No output will replace these files."""
+    _inputs.update(_identity(path) for path in inputs if path.is_file())
 
 
 def check_writable(folder: Path) -> None:
@@ -23,17 +33,53 @@ def check_writable(folder: Path) -> None:
         with tempfile.TemporaryFile(dir=nearest):
             pass
     except OSError as error:
-        raise CircuitsError(f"Cannot write in {folder} ({error.strerror}). Choose another folder.") from None
+        raise WriteError(f"Cannot write in {folder} ({error.strerror}). Choose another folder.") from None
 
 
-def _write_to_disk(path: Path, contents: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(contents)
-        file.flush()
-        os.fsync(file.fileno())
+def check_output(path: Path) -> None:
+    """What can be refused before the contents are computed."""
+    try:
+        if path.is_dir():
+            raise CircuitsError(f"{path} is a folder. Name a file in it.")
+        if path.is_file() and _identity(path) in _inputs:
+            raise CircuitsError(f"{path} was read as an input, so it won't be replaced. Choose another name.")
+        if path.is_file() or not path.exists():
+            check_writable(path.resolve().parent)
+    except CircuitsError:
+        raise
+    except OSError as error:
+        raise WriteError(f"Cannot write {path} ({error.strerror}). Choose another path.") from None
 
 
-def _flush_names(folder: Path) -> None:
+def write_file(path: Path, contents: bytes, *, mode_of: Path | None = None) -> None:
+    """The file keeps its permissions, or takes those of `mode_of`, which it is going to replace."""
+    check_output(path)
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(contents)  # A pipe or a device must not be replaced.
+        else:
+            _replace(path.resolve(), contents, mode_of or path)
+    except OSError as error:
+        raise WriteError(f"Cannot write {path} ({error.strerror}). Put that right, or choose another path.") from error
+
+
+def _replace(path: Path, contents: bytes, mode_of: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A temporary file would be private for good. A file in a temporary folder gets the usual permissions.
+    with tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL, dir=path.parent) as folder:
+        partial = Path(folder, path.name)
+        with partial.open("wb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(mode_of, partial)
+        partial.replace(path)
+    flush_names(path.parent)
+
+
+def flush_names(folder: Path) -> None:
+    """So that a power cut can't keep a later renaming and lose an earlier one."""
     with suppress(OSError):  # Windows and some network disks can't, and don't need to.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -42,74 +88,7 @@ def _flush_names(folder: Path) -> None:
             os.close(descriptor)
 
 
-def write_file(path: Path, contents: bytes) -> None:
-    path = path.resolve()
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Name a file.")
-    if path.exists() and not path.is_file():
-        path.write_bytes(contents)  # A pipe or a device must not be replaced.
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
-    try:
-        _write_to_disk(partial, contents)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def leftovers(path: Path) -> list[Path]:
-    """What killed calls of `write_file(path)` left behind."""
-    pattern = re.compile(rf"\.{re.escape(path.name)}\.partial-[0-9a-f]{{8}}")
-    return [other for other in path.parent.glob(".*.partial-*") if pattern.fullmatch(other.name)]
-
-
-def create_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """A new folder that appears with all its files at once. The caller holds a lock on its name."""
-    staged = folder.with_name(f".{folder.name}{PARTIAL}")
-    _stage(staged, files, folder)
-
-
-def replace_files(folder: Path, files: Mapping[str, bytes], obsolete: Iterable[str]) -> None:
-    """Change several files as one, for whoever reads them with `read_current`. The caller holds the folder's lock.
-
-    No single step renames several files, but one renames the folder that they were written in. That is the
-    moment when the new files count. They are then moved into their places, by this call or by the next.
-    """
-    removals = {name + _REMOVAL: b"" for name in obsolete}
-    _stage(folder / PARTIAL, {**files, **removals}, folder / PENDING)
-    finish_replacing(folder)
-
-
-def _stage(staged: Path, files: Mapping[str, bytes], target: Path) -> None:
-    shutil.rmtree(staged, ignore_errors=True)
-    try:
-        staged.mkdir()
-        for name, contents in files.items():
-            _write_to_disk(staged / name, contents)
-        _flush_names(staged)
-        staged.rename(target)
-        _flush_names(target.parent)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
-
-
-def finish_replacing(folder: Path) -> None:
-    pending = folder / PENDING
-    if not pending.is_dir():
-        return
-    for path in sorted(pending.iterdir()):
-        if path.suffix == _REMOVAL:
-            (folder / path.stem).unlink(missing_ok=True)
-            path.unlink()
-        else:
-            path.replace(folder / path.name)
-    _flush_names(folder)
-    pending.rmdir()
-
-
-def read_current(folder: Path, name: str) -> bytes:
-    try:
-        return (folder / PENDING / name).read_bytes()
-    except FileNotFoundError:
-        return (folder / name).read_bytes()
+def clear_partial(folder: Path) -> None:
+    """Remove what killed writes left. The caller holds a lock that keeps other writers out."""
+    for path in folder.glob(f"*{PARTIAL}"):
+        shutil.rmtree(path)

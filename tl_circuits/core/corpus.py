@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.vocabulary import Vocabulary
 
 Ids = NDArray[np.int64]
+Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "npy"]
 
 _CHUNK = 2**19
 _HELD_OUT_SHARE = 0.05
@@ -61,6 +63,16 @@ class Split:
         return torch.from_numpy(np.pad(windows, ((0, 0), (1, 0)), constant_values=start))
 
 
+@dataclass(frozen=True)
+class File:
+    """A file of a corpus, and how it is read. `encoding` and `errors` are as in `open`; binary formats have neither."""
+
+    path: Path
+    format: Format
+    encoding: str | None = None
+    errors: str | None = None
+
+
 @dataclass
 class Source:
     """One file or object that a corpus was read from."""
@@ -69,6 +81,7 @@ class Source:
     column: str | None = None
     n_documents: int = 0
     n_empty: int = 0  # Rows or files with no text, which were skipped.
+    file: File | None = None
 
     def __str__(self) -> str:
         line = f"{_count(self.n_documents, 'document')} from {self.name}"

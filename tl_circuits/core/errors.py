@@ -18,6 +18,10 @@ class CircuitsError(ValueError):
     """
 
 
+class WriteError(CircuitsError, OSError):
+    """The disk refused an output."""
+
+
 class CorpusWarning(UserWarning):
     """Something in a corpus was skipped or guessed. The corpus's `notes` say so too."""
 

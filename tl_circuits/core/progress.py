@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 _NOTEBOOKS = ("ipykernel", "google.colab", "marimo")
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from tl_circuits.core.atomic import PENDING
+from tl_circuits.core.atomic import protect
 from tl_circuits.core.devices import DtypeName, choose_device, choose_dtype
 from tl_circuits.core.errors import CircuitsError, first_line, is_integer
 from tl_circuits.model import families, library
 from tl_circuits.model.library import Model
-from tl_circuits.model.own_files import CHECKPOINT_FOLDER, CONFIG, JOB, WEIGHTS
+from tl_circuits.model.own_files import CHECKPOINT_FOLDER, JOB, WEIGHTS
+from tl_circuits.model.replacing import CONFIG, PENDING
 from tl_circuits.model.storage import open_saved
 from tl_circuits.model.tokenizer import BUNDLED
 
@@ -56,6 +57,7 @@ def load(
     precision = None if dtype is None else choose_dtype(dtype)
     is_bundled = name in bundled_names()
     _check_revision(revision, name, is_local=is_bundled or path.is_dir())
+    _protect_files(BUNDLED / name if is_bundled else path)
     if is_bundled:
         return _converted(open_saved(BUNDLED / name, chosen), precision)
     if path.is_dir() and not _is_hugging_face_folder(path):
@@ -92,6 +94,12 @@ def names_many_steps(name: str, *, is_repeated: bool) -> bool:
     if name in bundled_names() or _looks_local(name) or Path(name).exists():
         return False
     return is_repeated or "revision" in families.step_option(name, 0)
+
+
+def _protect_files(folder: Path) -> None:
+    """What a model is loaded from, in our layout or Hugging Face's. A report kept beside them may be written again."""
+    patterns = ("*config.json", "*.safetensors", "*.bin", "*.index.json", "tokenizer.*", "*_tokens*.json", "vocab.*")
+    protect(path for pattern in (*patterns, "merges.txt") for path in folder.glob(pattern))
 
 
 def _check_finished(folder: Path) -> None:

@@ -4,12 +4,15 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from tl_circuits.core.atomic import PARTIAL, leftovers, read_current
+import safetensors
+
+from tl_circuits.core.atomic import PARTIAL
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.locking import LOCK
+from tl_circuits.model.replacing import CONFIG, read_config
 
 FORMAT = "tl_circuits"
-CONFIG, WEIGHTS, TOKENIZER, COUNTS = ("config.json", "weights.safetensors", "tokenizer.json", "counts.safetensors")
+WEIGHTS, TOKENIZER, COUNTS = "weights.safetensors", "tokenizer.json", "counts.safetensors"
 MODEL_FILES = (WEIGHTS, TOKENIZER, COUNTS, CONFIG)  # The config vouches for the rest, so it is removed last.
 SIGNATURE = {"written_by": FORMAT}  # In the weights' metadata, for when the config is damaged.
 
@@ -17,20 +20,27 @@ CHECKPOINT_FOLDER = "checkpoint"
 JOB, STATE = "job.json", "state.safetensors"
 
 
-def _opens_with(path: Path, *marks: bytes) -> bool:
-    """Whether one of these is near the start of the file, which outlasts most damage."""
+def _opens_with(path: Path, mark: bytes) -> bool:
+    """Whether it is near the start of a JSON file, which outlasts most damage."""
     try:
         with path.open("rb") as file:
-            head = file.read(256)
+            return mark in file.read(256)
     except OSError:
         return False
-    return any(mark in head for mark in marks)
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return file.metadata() or {}
+    except (OSError, safetensors.SafetensorError):
+        return {}
 
 
 def model_files(folder: Path) -> list[Path]:
     """The files of the model that `save` wrote in this folder, if it wrote one."""
     try:
-        config = json.loads(read_current(folder, CONFIG))
+        config = json.loads(read_config(folder))
     except (OSError, ValueError, RecursionError):
         config = None
     if isinstance(config, dict):
@@ -38,8 +48,7 @@ def model_files(folder: Path) -> list[Path]:
         is_ours = config.get("format") == FORMAT
         names = [CONFIG, WEIGHTS, *listed] if isinstance(listed, dict) else list(MODEL_FILES)
     else:
-        signature = json.dumps(SIGNATURE, separators=(",", ":")).encode()
-        is_ours = _opens_with(folder / CONFIG, b'"format": "tl_circuits"') or _opens_with(folder / WEIGHTS, signature)
+        is_ours = _opens_with(folder / CONFIG, b'"format": "tl_circuits"') or _metadata(folder / WEIGHTS) == SIGNATURE
         names = list(MODEL_FILES)
     if not is_ours:
         return []
@@ -52,11 +61,9 @@ def run_files(checkpoint: Path) -> list[Path]:
         return []
     job, state = checkpoint / JOB, checkpoint / STATE
     files = [job] if _opens_with(job, b'{"format_version": ') else []
-    # The metadata's three keys come in any order.
-    marks = (b'{"__metadata__":{"%s":' % key for key in (b"format_version", b"record", b"sha256"))
-    if _opens_with(state, *marks):
+    if _metadata(state).keys() == {"format_version", "record", "sha256"}:
         files.append(state)
-    return files + leftovers(job) + leftovers(state)
+    return files
 
 
 def contents(folder: Path) -> list[Path]:

@@ -1,6 +1,5 @@
 """The saved format: a folder of JSON and safetensors. docs/saved-format.md describes it."""
 
-import hashlib
 import json
 import os
 from contextlib import nullcontext
@@ -11,7 +10,6 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from tl_circuits.core.atomic import create_folder, finish_replacing, read_current, replace_files
 from tl_circuits.core.devices import CPU, check_fits
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.locking import LOCK, holds, locked
@@ -19,9 +17,18 @@ from tl_circuits.model import own_files
 from tl_circuits.model.architecture import Architecture, Weights
 from tl_circuits.model.build import build
 from tl_circuits.model.library import Model
-from tl_circuits.model.own_files import CONFIG, COUNTS, FORMAT, SIGNATURE, TOKENIZER, WEIGHTS
+from tl_circuits.model.own_files import COUNTS, FORMAT, SIGNATURE, TOKENIZER, WEIGHTS
 from tl_circuits.model.parameters import architecture_of, weights_of
 from tl_circuits.model.provenance import Provenance, provenance, set_provenance
+from tl_circuits.model.replacing import (
+    CONFIG,
+    checksum,
+    create_folder,
+    read_checked,
+    read_config,
+    replace_files,
+    settle,
+)
 from tl_circuits.model.tokenizer import assemble, describe, tokenizer_of
 
 FORMAT_VERSION = 2
@@ -66,14 +73,14 @@ def save(model: Model, folder: str | Path, *, overwrite: bool = False) -> Path:
                 return folder
     # A run holds its folder's lock when it saves its model there.
     with nullcontext() if holds(folder / LOCK) else locked(folder / LOCK, busy, _WAIT):
+        settle(folder)
         if own_files.contents(folder) and not overwrite:
             raise CircuitsError(
                 f"{folder} already exists and is not empty. Choose another folder, or pass overwrite=True."
             )
-        finish_replacing(folder)
         old = own_files.model_files(folder)
         own_files.check_replaceable((folder / name for name in files), old)
-        replace_files(folder, files, obsolete=[path.name for path in old if path.name not in files])
+        replace_files(folder, files, obsolete=[path for path in old if path.name not in files])
     return folder
 
 
@@ -96,7 +103,7 @@ def _files_of(model: Model) -> dict[str, bytes]:
         "special_tokens": roles,
         "start_token": known.start_token,
         "training": known.training,
-        "sha256": {name: hashlib.sha256(contents).hexdigest() for name, contents in files.items()},
+        "sha256": {name: checksum(contents) for name, contents in files.items()},
     }
     files[CONFIG] = json.dumps(config, indent=2).encode() + b"\n"
     return files
@@ -116,19 +123,15 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The config and the files that it vouches for. If a save replaces them meanwhile, they are read again."""
     attempts = 0
     while True:
-        text = read_current(folder, CONFIG)
+        text = read_config(folder)
         config = json.loads(text)
         check_version(config["format_version"], FORMAT_VERSION, folder)
         names = [WEIGHTS, *(name for name in (TOKENIZER, COUNTS) if name in config["sha256"])]
         try:
-            files = {name: read_current(folder, name) for name in names}
-            for name, contents in files.items():
-                if hashlib.sha256(contents).hexdigest() != config["sha256"][name]:
-                    raise ValueError(f"{name} does not match its checksum")
-            return config, files
+            return config, {name: read_checked(folder, name, config["sha256"][name]) for name in names}
         except (FileNotFoundError, ValueError):
             attempts += 1
-            was_replaced = read_current(folder, CONFIG) != text
+            was_replaced = read_config(folder) != text
             if attempts >= (_READ_ATTEMPTS if was_replaced else 2):
                 raise
 

@@ -2,7 +2,7 @@
 const tlc = (() => {
   const SVG = "http://www.w3.org/2000/svg";
   const MISREAD = new RegExp(document.documentElement.dataset.misread, "i");
-  const CONTROL = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]/g;
+  const SPELT_OUT = new RegExp(document.documentElement.dataset.speltOut, "g");
   // A saved drawing leaves the style sheet behind, so it takes these with it.
   const STYLES = `fill fill-opacity stroke stroke-width stroke-opacity stroke-dasharray stroke-linecap stroke-linejoin
     opacity display visibility font-family font-size font-style font-weight text-anchor dominant-baseline
@@ -18,7 +18,7 @@ const tlc = (() => {
   // The rules are those of results/spreadsheet.py.
   function csvCell(value) {
     if (typeof value !== "string") return value === null || value === undefined || Number.isNaN(value) ? "" : String(value);
-    const text = value.replace(CONTROL, (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}`);
+    const text = value.replace(SPELT_OUT, (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}`);
     return `"${MISREAD.test(text) ? "'" : ""}${text.replaceAll('"', '""')}"`;
   }
 

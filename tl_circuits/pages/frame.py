@@ -4,6 +4,7 @@ import base64
 import gzip
 import html
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,6 @@ from typing import Any, NamedTuple, Protocol
 import jinja2
 import pandas as pd
 
-from tl_circuits.core.atomic import write_file
 from tl_circuits.core.text import printable, visible
 from tl_circuits.pages.glossary import GLOSSARY
 from tl_circuits.plots.attention import circuitsvis_library
@@ -23,7 +23,8 @@ from tl_circuits.results.base import Result
 from tl_circuits.results.display import table_html
 from tl_circuits.results.presenting import attention_markup, summary_record, summary_rows
 from tl_circuits.results.records import plain, result_csv
-from tl_circuits.results.spreadsheet import MISREAD, csv_bytes
+from tl_circuits.results.saving import save_by_suffix
+from tl_circuits.results.spreadsheet import MISREAD, SPELT_OUT, csv_bytes
 
 _LIBRARIES = {"plotly": plotly_library, "circuitsvis": circuitsvis_library}
 
@@ -76,6 +77,7 @@ def render(template: str, **context: Any) -> str:
         used_libraries=lambda: [_LIBRARIES[name]() for name in sorted(used)],
         glossary=GLOSSARY,
         misread=MISREAD,
+        spelt_out=SPELT_OUT,
     )
     environment.filters.update(
         attention_markup=attention_markup,
@@ -117,11 +119,9 @@ class Report:
         }
         return json.dumps(plain(self._page.about()) | {"findings": self.findings, "results": results}, allow_nan=False)
 
-    def save(self, path: str | Path) -> Path:
-        """Write the page, atomically."""
-        path = Path(path).expanduser()
-        write_file(path, self.html().encode())
-        return path
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the page to `.html`, or its numbers to `.json`, and give the path. It is as safe as `Result.save`."""
+        return save_by_suffix(path, {".html": lambda: self.html().encode(), ".json": lambda: self.json().encode()})
 
     def __repr__(self) -> str:
         return printable("\n".join([self._page.title, *self.findings]))

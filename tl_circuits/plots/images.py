@@ -1,16 +1,19 @@
 """A figure as a PNG, SVG or PDF file's contents, drawn by kaleido."""
 
+import io
+import tempfile
 import textwrap
-import warnings
-from collections.abc import Sequence
-from importlib import metadata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import plotly.io
 
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.plots.style import Figure, plain_label
 
 _WIDTH, _LINE_HEIGHT, _TICK_ROOM = 900, 15, 64  # In pixels.
 _LINE_LENGTH = 140
-_OTHERWISE = "Or save as .html, which needs nothing more."
 
 
 def _with_footnote(figure: Figure, remarks: Sequence[str]) -> Figure:
@@ -37,41 +40,29 @@ def _with_footnote(figure: Figure, remarks: Sequence[str]) -> Figure:
     return figure
 
 
-def _drawn_in_chrome(figure: Figure, format: str, scale: int) -> bytes:
-    """Asked directly, kaleido 1 works with plotly 5 too, whose own `to_image` knows only kaleido 0.2."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It warns of just that.
-        import kaleido
-    from kaleido.errors import ChromeNotFoundError
-
-    options = {"format": format, "width": _WIDTH, "height": figure.layout.height, "scale": scale}
-    try:
-        # MathJax would be fetched from the network, and no label uses it.
-        return bytes(kaleido.calc_fig_sync(figure.to_dict(), opts=options, kopts={"mathjax": False}))
-    except ChromeNotFoundError:
-        raise CircuitsError(
-            "kaleido, from tl-circuits[images], draws images in Chrome or Chromium, and found neither. "
-            f"Install one, as by running kaleido_get_chrome. {_OTHERWISE}"
-        ) from None
-
-
 def image_bytes(figure: Figure, format: str, remarks: Sequence[str]) -> bytes:
     """`remarks` are printed under the figure."""
+    figure, image = _with_footnote(figure, remarks), io.BytesIO()
+    scale = 2 if format == "png" else 1
     try:
-        has_own_browser = metadata.version("kaleido").startswith("0.")
-    except metadata.PackageNotFoundError:
+        with _without_mathjax():
+            figure.write_image(image, format, scale, width=_WIDTH, height=figure.layout.height)
+    except Exception as error:  # plotly, kaleido and the browser share no type of error.
+        reason = " ".join(str(error).split())[:200]
         raise CircuitsError(
-            f'Saving a {format.upper()} needs kaleido: pip install "tl-circuits[images]". {_OTHERWISE}'
-        ) from None
-    figure, scale = _with_footnote(figure, remarks), 2 if format == "png" else 1
-    try:
-        if has_own_browser:
-            return bytes(figure.to_image(format=format, width=_WIDTH, height=figure.layout.height, scale=scale))
-        return _drawn_in_chrome(figure, format, scale)
-    except CircuitsError:
-        raise
-    except Exception as error:  # kaleido and its browser share no type of error.
-        raise CircuitsError(
-            f"kaleido could not draw the figure ({' '.join(str(error).split())[:200]}). "
-            f'Try pip install --upgrade kaleido, which "tl-circuits[images]" uses. {_OTHERWISE}'
+            f'plotly could not draw the {format.upper()} ({reason}). Images need pip install "tl-circuits[images]", '
+            "and Chrome or Chromium, which kaleido_get_chrome installs. Or save as .html, which needs nothing more."
         ) from error
+    return image.getvalue()
+
+
+@contextmanager
+def _without_mathjax() -> Iterator[None]:
+    """No label uses it, and it would be fetched. plotly can't turn it off, so it is given an empty script."""
+    defaults = plotly.io.defaults
+    with tempfile.NamedTemporaryFile(suffix=".js") as empty:
+        usual, defaults.mathjax = defaults.mathjax, Path(empty.name).as_uri()
+        try:
+            yield
+        finally:
+            defaults.mathjax = usual

@@ -3,11 +3,11 @@
 import html
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from tl_circuits.core.atomic import check_writable, write_file
+from tl_circuits.core.atomic import check_output, write_file
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.plots.images import image_bytes
 from tl_circuits.results.base import Result
@@ -68,17 +68,16 @@ _WRITERS: dict[str, Callable[[Result], bytes]] = {
 }
 
 
-def save_result(result: Result, path: str | os.PathLike[str]) -> Path:
+def save_by_suffix(path: str | os.PathLike[str], writers: Mapping[str, Callable[[], bytes]]) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise CircuitsError(f"save takes the path of a file, such as 'scores.csv'; got {type(path).__name__}.")
-    try:
-        path = Path(path).expanduser()
-        if path.is_dir():
-            raise CircuitsError(f"{path} is a folder. Name a file in it, such as {path / 'result.csv'}.")
-        if path.suffix.lower() not in _WRITERS:
-            raise CircuitsError(f"Can't tell what kind of file {path.name!r} is. End it in {', '.join(_WRITERS)}.")
-        check_writable(path.parent)
-        write_file(path, _WRITERS[path.suffix.lower()](result))
-    except OSError as error:
-        raise CircuitsError(f"Cannot write {path} ({error.strerror or error}). Choose another path.") from None
+        raise CircuitsError(f"save takes the path of a file; got {type(path).__name__}.")
+    path = Path(path).expanduser()
+    check_output(path)
+    if path.suffix.lower() not in writers:
+        raise CircuitsError(f"Can't tell what kind of file {path.name!r} is. End it in {', '.join(writers)}.")
+    write_file(path, writers[path.suffix.lower()]())
     return path
+
+
+def save_result(result: Result, path: str | os.PathLike[str]) -> Path:
+    return save_by_suffix(path, {suffix: partial(writer, result) for suffix, writer in _WRITERS.items()})

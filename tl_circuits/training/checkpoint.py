@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tl_circuits.core.atomic import leftovers, write_file
+from tl_circuits.core.atomic import write_file
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.model.own_files import CHECKPOINT_FOLDER, STATE
 from tl_circuits.model.storage import check_version
@@ -49,14 +49,7 @@ class Checkpoint:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
         record = json.dumps({name: value for name, value in vars(self).items() if name != "tensors"})
         metadata = {"format_version": str(FORMAT_VERSION), "record": record, "sha256": _digest(tensors, record)}
-        path = self.path(folder)
-        for leftover in leftovers(path):
-            leftover.unlink()
-        try:
-            write_file(path, safetensors.torch.save(tensors, metadata))
-        except OSError as error:
-            advice = "The last checkpoint is whole: make room, then resume."
-            raise OSError(error.errno, f"Cannot write {path}: {error.strerror or error}. {advice}") from error
+        write_file(self.path(folder), safetensors.torch.save(tensors, metadata))
 
     @classmethod
     def read(cls, folder: Path, run: dict[str, Any]) -> "Checkpoint | None":

@@ -1,16 +1,16 @@
 """A run's folder: who may use it, what is in the way, and clearing out an earlier run and nothing else."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tl_circuits.core.atomic import PARTIAL, check_writable, finish_replacing, write_file
+from tl_circuits.core.atomic import check_writable, clear_partial, write_file
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.locking import LOCK, locked
 from tl_circuits.model import own_files
 from tl_circuits.model.own_files import CHECKPOINT_FOLDER, JOB, MODEL_FILES, STATE, TOKENIZER, model_files, run_files
+from tl_circuits.model.replacing import settle
 
 _SNAPSHOTS = "snapshots"
 _SNAPSHOT = re.compile(r"step-\d{6,}")
@@ -47,7 +47,8 @@ class RunFolder:
         with locked(self.path / LOCK, busy):
             self._is_held = True
             try:
-                finish_replacing(self.path)
+                settle(self.path)
+                clear_partial(self.checkpoint)
                 yield
             finally:
                 self._is_held = False
@@ -104,11 +105,10 @@ class RunFolder:
         """Clear out an earlier run. A model saved here stays until the new one replaces it."""
         self.has_started = True
         for folder in self._snapshots():
-            finish_replacing(folder)
+            settle(folder)
         for path in self.files():
             path.unlink()
-        for path in (self.path / _SNAPSHOTS).glob(f".step-*{PARTIAL}"):
-            shutil.rmtree(path)
+        clear_partial(self.path / _SNAPSHOTS)
         for folder in self._snapshots():
             with suppress(OSError):  # It stays if the user has put something in it.
                 folder.rmdir()

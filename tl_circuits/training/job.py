@@ -7,26 +7,25 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tl_circuits.core.corpus import Corpus
+from tl_circuits.core.corpus import Corpus, File
 from tl_circuits.core.devices import choose_device
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.inputs.corpora.reading import read_corpus
-from tl_circuits.inputs.corpora.released import released_files
 from tl_circuits.model.build import attn_only, attn_only_config
 from tl_circuits.model.own_files import JOB, STATE
 from tl_circuits.model.storage import check_version
 from tl_circuits.model.tokenizer import assemble, describe
 from tl_circuits.results.history import History
-from tl_circuits.training import code_recipe
+from tl_circuits.training import code_recipe, unlisted_jobs
 from tl_circuits.training.folder import RunFolder
 from tl_circuits.training.processes import joined, own_device
 from tl_circuits.training.trainer import train
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Options = dict[str, Any]
 
-_READING = ("tokenizer", "column", "vocab_size", "split", "header")
+_READING = ("tokenizer", "column", "vocab_size", "split", "header", "encoding")
 _MODEL = ("n_layers", "preset", "seed", "n_ctx", "d_model", "n_heads", "d_head")
 _RECIPE = ("steps", "batch_size", "learning_rate", "curriculum", "single_pass", "seed")
 _OUTPUTS = ("measure_every", "checkpoint_every", "snapshots", "bfloat16")
@@ -40,14 +39,30 @@ def _pick(options: Options, *names: str) -> Options:
     return {name: options[name] for name in names if name in options}
 
 
-def _read(options: Options, version: int = FORMAT_VERSION) -> Corpus:
-    source: Any = None
+def _source(options: Options) -> list[Path] | None:
     if "corpus" in options:
-        paths = list(map(Path, options["corpus"]))
-        source = released_files(paths) if version == 1 else paths
-    elif "recipe" in options:
-        source = code_recipe.source_files()
-    return read_corpus(source, **_pick(options, *_READING))
+        return list(map(Path, options["corpus"]))
+    return code_recipe.source_files() if "recipe" in options else None
+
+
+def _listed(corpus: Corpus) -> list[Options]:
+    files = [source.file for source in corpus.sources if source.file]
+    return [{"path": str(file.path), "format": file.format, "encoding": file.encoding} for file in files]
+
+
+def _files(job: Options) -> list[File]:
+    return [File(Path(file["path"]), file["format"], file["encoding"]) for file in job.get("files", [])]
+
+
+def _read_again(job: Options) -> Corpus:
+    """The files that the job began on. If they have moved they are found afresh, and the checkpoint checks them."""
+    options, version = job["options"], job["format_version"]
+    source: Any = _files(job)
+    if not source or not all(file.path.is_file() for file in source):
+        source = _source(options)
+    if version < 3 and source is not None:
+        source = unlisted_jobs.files_of(source, version, options.get("column"), options.get("split"))
+    return read_corpus(source, **_pick(options, *_READING) | {"tokenizer": _tokenizer(job)})
 
 
 def _stored(path: Path, given: Options) -> Options:
@@ -57,6 +72,7 @@ def _stored(path: Path, given: Options) -> Options:
         check_version(job["format_version"], FORMAT_VERSION, path)
         options = dict(job["options"])
         _tokenizer(job)
+        _files(job)
     except CircuitsError:
         raise
     except Exception as error:  # The tokenizers library raises bare Exceptions.
@@ -69,6 +85,8 @@ def _stored(path: Path, given: Options) -> Options:
             raise CircuitsError(
                 f"This run was started with {name}={options[name]!r}, not {given[name]!r}. Leave that out."
             )
+    if given.get("corpus", options.get("corpus")) != options.get("corpus"):
+        job["files"] = []
     return dict(job, options=options | given)
 
 
@@ -138,9 +156,9 @@ def run_job(
         options = _with_recipe(given)
         _check_new(folder, options, resume, overwrite)
         if corpus is None:
-            corpus = _read(options)
+            corpus = read_corpus(_source(options), **_pick(options, *_READING))
         tokenizer = None if corpus.tokenizer is None else describe(corpus.tokenizer)
-        job = {"format_version": FORMAT_VERSION, "options": options, "tokenizer": tokenizer}
+        job = {"format_version": FORMAT_VERSION, "options": options, "tokenizer": tokenizer, "files": _listed(corpus)}
         folder.new_job = json.dumps(job).encode()
         return job
 
@@ -149,7 +167,7 @@ def run_job(
             job = processes.led(lambda: plan(stack))
             options, tokenizer = job["options"], _tokenizer(job)
             if corpus is None:
-                corpus = _read(options | {"tokenizer": tokenizer}, job["format_version"])
+                corpus = _read_again(job)
             if processes.leads:
                 on_read(corpus)
             shape = _pick(options, *_MODEL)

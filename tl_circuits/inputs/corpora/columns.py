@@ -22,10 +22,6 @@ _BOOKKEEPING = re.compile(
 )
 
 
-class UncertainColumn(CircuitsError):
-    """Nothing shows which column to read."""
-
-
 @dataclass(frozen=True)
 class Column:
     name: str | None  # None where the rows are bare values.
@@ -46,6 +42,15 @@ def named_column(names: Sequence[str], column: str | None) -> str | None:
     return None
 
 
+def needed_columns(names: Sequence[str], column: str | None, source: str) -> list[str]:
+    """The named column and its mask, so that pictures and sound are never decoded. With none named, all of them."""
+    if len(set(names)) < len(names):
+        raise CircuitsError(f"{source} has two columns of one name: {list(names)}. Rename one.")
+    if (name := named_column(names, column)) is None:
+        return list(names)
+    return [name, MASK] if name == IDS and MASK in names else [name]
+
+
 def choose_column(names: Sequence[str], kinds: Mapping[str, set[Kind]], column: str | None, where: str) -> str:
     """`kinds` is what each column holds, over all of its rows."""
     if (named := named_column(names, column)) is not None:
@@ -58,7 +63,7 @@ def choose_column(names: Sequence[str], kinds: Mapping[str, set[Kind]], column: 
         # A list of whole numbers might be anything, so ids are read only from a column that is named.
         if kinds[only] - {"other"} == {"text"} and not _BOOKKEEPING.fullmatch(only.strip()):
             return only
-    raise UncertainColumn(f"{where} does not show which column holds the text: it has {list(names)}. {ADVICE}")
+    raise CircuitsError(f"{where} does not show which column holds the text: it has {list(names)}. {ADVICE}")
 
 
 def is_sequence(value: Any) -> bool:

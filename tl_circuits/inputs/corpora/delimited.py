@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from tl_circuits.core.corpus import File
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.inputs.corpora.columns import (
     IDS,
@@ -18,7 +19,7 @@ from tl_circuits.inputs.corpora.columns import (
     named_column,
     without_padding,
 )
-from tl_circuits.inputs.corpora.formats import File
+from tl_circuits.inputs.corpora.formats import open_text
 from tl_circuits.inputs.corpora.notes import Notes, shown
 
 _DELIMITERS = ",\t;|"
@@ -91,7 +92,7 @@ def _find_layout(lines: list[str], usual: str, column: str | None, header: bool)
 
 
 def _rows(file: File, layout: _Layout) -> Rows:
-    with file.open_text() as stream:
+    with open_text(file) as stream:
         reader = csv.reader(
             islice(stream, layout.skip, None),
             strict=True,
@@ -172,7 +173,7 @@ def column_of_file(file: File, column: str | None, header: bool, notes: Notes) -
 
 def _column(file: File, column: str | None, header: bool, notes: Notes) -> Column:
     source = shown(file.path)
-    with file.open_text() as stream:
+    with open_text(file) as stream:
         lines = list(islice(stream, _SAMPLE))
     layout = _find_layout(lines, "," if file.format == "csv" else "\t", column, header)
     if layout.skip == len(lines):

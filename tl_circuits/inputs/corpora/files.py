@@ -5,16 +5,16 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tl_circuits.core.corpus import File
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.inputs.corpora import repositories
+from tl_circuits.inputs.corpora import splits
 from tl_circuits.inputs.corpora.columns import column_of_rows, named_column
-from tl_circuits.inputs.corpora.compression import naming_damage
-from tl_circuits.inputs.corpora.decoding import NotText
-from tl_circuits.inputs.corpora.formats import File, identify
-from tl_circuits.inputs.corpora.json_rows import json_rows
+from tl_circuits.inputs.corpora.formats import NotText, identify, naming_damage, open_text
+from tl_circuits.inputs.corpora.json_rows import first_row, json_rows
 from tl_circuits.inputs.corpora.notes import Notes, quoted, shown, some
 from tl_circuits.model.own_files import model_files, run_files
 
@@ -32,10 +32,9 @@ def visible_files(folder: Path, ignored: set[str]) -> Iterator[Path]:
         yield from (path for path in paths if path.is_file())
 
 
-def standard_library(notes: Notes) -> list[File]:
+def standard_library() -> list[Path]:
     paths = visible_files(Path(sysconfig.get_path("stdlib")), _NOT_LIBRARY)
-    sources = [path for path in paths if path.suffix == ".py" and "_sysconfigdata" not in path.name]
-    return _readable(sources, "the standard library", None, notes)
+    return [path for path in paths if path.suffix == ".py" and "_sysconfigdata" not in path.name]
 
 
 def missing(name: Any) -> CircuitsError:
@@ -91,9 +90,10 @@ def names_files(items: Sequence[Any]) -> bool:
 class Finder:
     """Turns the names that a user gave into the files to read, and notes what it skips."""
 
-    def __init__(self, column: str | None, split: str | None, notes: Notes) -> None:
-        self.column, self.split, self.notes = column, split, notes
+    def __init__(self, column: str | None, split: str | None, encoding: str | None, notes: Notes) -> None:
+        self.column, self.split, self.encoding, self.notes = column, split, encoding, notes
         self.found_splits = False
+        self._in_datasets: set[Path] = set()  # Their own folders have chosen them, so no folder above chooses again.
 
     def find(self, names: Iterable[Any]) -> list[File]:
         found = [(name, matches(name)) for name in names]
@@ -108,11 +108,31 @@ class Finder:
             raise CircuitsError(f"The source has no splits, so none is {self.split!r}. Leave split out.")
         return list(files.values())
 
+    def file(self, path: Path) -> File:
+        return self.as_rows_if_so(identify(path, self.encoding))
+
+    def as_rows_if_so(self, file: File) -> File:
+        """JSON Lines often has another name, such as `rows.jsonl.txt` or `part-0`."""
+        if file.format != "text":
+            return file
+        with naming_damage(file.path), open_text(file) as stream:
+            row = first_row(file) if stream.read(1) == "{" else None
+        if row is None or named_column(list(row), self.column) is None:
+            return file
+        self.notes.warn(f"{file.path} was read as JSON Lines, since its first line is such a row.")
+        return replace(file, format="jsonl")
+
+    def splits_of(self, folder: Path, files: list[Path], *, named: bool) -> splits.Splits | None:
+        """None unless the folder is a dataset."""
+        if splits.is_declared(folder) or (named and self.split is not None):
+            return splits.of_dataset(folder, files)
+        return splits.implied(folder, files) if named else None
+
     def _files_of(self, name: Any, paths: list[Path]) -> list[File]:
         if _exists(name) and not paths[0].is_dir():
             if not paths[0].is_file():
                 raise CircuitsError(f"{shown(name)} is a pipe or a device, which can't be read twice. Save it first.")
-            return [identify(paths[0], self.column, self.notes)]
+            return [self.file(paths[0])]
         inside: dict[Path, None] = {}
         folders: set[Path] = set()
         for path in paths:
@@ -120,25 +140,29 @@ class Finder:
             if folders.isdisjoint(path.parents):
                 inside |= dict.fromkeys(self._folder(path, named=_exists(name)) if path.is_dir() else [path])
                 folders.add(path)
-        return _readable(list(inside), name, self.column, self.notes)
+        return self._readable(list(inside), name)
 
     def _folder(self, folder: Path, *, named: bool = False) -> list[Path]:
         """One split of a dataset, or all the files of any other folder. It is `named` if the user gave it directly."""
-        splits = repositories.saved_splits(folder)
-        if splits is None:
-            is_declared = repositories.is_declared(folder)
-            files = list(self._walk(folder))
-            is_implied = named and (self.split is not None or repositories.looks_like_a_repository(files))
-            if not (is_declared or is_implied):
-                if named:
-                    repositories.warn_of_joined_splits(folder, files, self.notes)
-                return files
-            splits = repositories.repository_splits(folder, files)
-            data = {path for paths in splits.values() for path in paths}
-            if others := [str(path.relative_to(folder)) for path in files if path not in data]:
-                self.notes.tell(f"Skipped: {some(others)} in {folder}, as not the dataset's data.")
-        self.found_splits |= list(splits) != [""]
-        return repositories.choose_split(splits, self.split, folder, self.notes)
+        if (saved := splits.of_saved(folder)) is not None:
+            return self._one_split(saved, folder)
+        files = list(self._walk(folder))
+        loose = [path for path in files if path not in self._in_datasets]
+        if (files and not loose) or (found := self.splits_of(folder, loose, named=named)) is None:
+            return files
+        data = {path for paths in found.values() for path in paths}
+        if others := [path for path in loose if path not in data]:
+            note = self.notes.tell if all(map(splits.is_paperwork, others)) else self.notes.warn
+            names = some([str(path.relative_to(folder)) for path in others])
+            note(f"Skipped: {names} in {folder}, as in none of the dataset's splits. To read a file, name it.")
+        self._one_split(found, folder)
+        return [path for path in files if path in self._in_datasets]
+
+    def _one_split(self, found: splits.Splits, folder: Path) -> list[Path]:
+        self.found_splits |= list(found) != [""]
+        chosen = splits.choose(found, self.split, folder, self.notes)
+        self._in_datasets.update(chosen)
+        return chosen
 
     def _walk(self, folder: Path) -> Iterator[Path]:
         """A folder's own files and then its subfolders', each by name."""
@@ -160,30 +184,29 @@ class Finder:
             else:
                 yield path
 
-
-def _readable(paths: list[Path], name: Any, column: str | None, notes: Notes) -> list[File]:
-    """The files of one folder or glob that are not skipped, which must be most of its bytes."""
-    files, skipped = [], []
-    for path in paths:
-        if not path.is_file():
-            notes.warn(f"Skipped: {path} is a broken link, a pipe or a device.")
-            continue
-        try:
-            files.append(identify(path, column, notes))
-        except NotText as error:
-            notes.warn(f"Skipped: {error}")
-            skipped.append((path.stat().st_size, str(error)))
-    lost, kept = sum(size for size, _ in skipped), _size(files)
-    if lost > kept:
-        largest = some([reason for _, reason in sorted(skipped, reverse=True)], " ")
-        raise CircuitsError(
-            f"Most of {shown(name)} would be skipped: {lost:,} of {lost + kept:,} bytes. {largest} "
-            f"Unpack or convert those, or name only the files to read, with a glob such as {quoted('**/*.txt')}."
-        )
-    json_size = _size([file for file in files if file.format == "json"])
-    if json_size < kept / 2:
-        return [_settings_as_text(file, column, notes) for file in files]
-    return files
+    def _readable(self, paths: list[Path], name: Any) -> list[File]:
+        """The files of one folder or glob that are not skipped, which must be most of its bytes."""
+        files, skipped = [], []
+        for path in paths:
+            if not path.is_file():
+                self.notes.warn(f"Skipped: {path} is a broken link, a pipe or a device.")
+                continue
+            try:
+                files.append(self.file(path))
+            except NotText as error:
+                self.notes.warn(f"Skipped: {error}")
+                skipped.append((path.stat().st_size, str(error)))
+        lost, kept = sum(size for size, _ in skipped), _size(files)
+        if lost > kept:
+            largest = some([reason for _, reason in sorted(skipped, reverse=True)], " ")
+            raise CircuitsError(
+                f"Most of {shown(name)} would be skipped: {lost:,} of {lost + kept:,} bytes. {largest} "
+                f"Unpack or convert those, or name only the files to read, with a glob such as {quoted('**/*.txt')}."
+            )
+        json_size = _size([file for file in files if file.format == "json"])
+        if json_size < kept / 2:
+            return [_settings_as_text(file, self.column, self.notes) for file in files]
+        return files
 
 
 def _size(files: list[File]) -> int:
@@ -202,4 +225,4 @@ def _settings_as_text(file: File, column: str | None, notes: Notes) -> File:
     except CircuitsError:
         pass  # It is not rows of text.
     notes.warn(f"{file.path} has no column of text, and was read whole as one document.")
-    return File(file.path, "text", file.encoding)
+    return replace(file, format="text")

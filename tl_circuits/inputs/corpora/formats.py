@@ -1,20 +1,27 @@
-"""Which format a file is in, from its first bytes and its name."""
+"""Which format a file is in, from its name, and opening it as bytes or as text."""
 
-import json
-import re
-from dataclasses import dataclass
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any
 
+import pyarrow as pa
+
+from tl_circuits.core.corpus import File, Format
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.inputs.corpora.columns import named_column
-from tl_circuits.inputs.corpora.compression import inner_suffix, naming_damage, open_bytes
-from tl_circuits.inputs.corpora.decoding import NotText, encoding_of, open_text
-from tl_circuits.inputs.corpora.notes import Notes, shown
+from tl_circuits.inputs.corpora.notes import shown
 
-Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "npy"]
+BINARY_FORMATS = ("parquet", "arrow", "npy")
 
-_BY_SUFFIX: dict[str, Format] = {
+_FORMATS: dict[str, Format] = {
     ".json": "json",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -25,64 +32,112 @@ _BY_SUFFIX: dict[str, Format] = {
     ".feather": "arrow",
     ".npy": "npy",
 }
-_BY_SIGNATURE: dict[bytes, Format] = {
-    b"PAR1\x15": "parquet",
-    b"ARROW1\0\0": "arrow",
-    b"\x93NUMPY": "npy",
-}
-_ARROW_STREAM = re.compile(rb"\xff{4}...\x00\x10\x00\x00\x00", re.DOTALL)
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
+_MEDIA = (".pdf", ".png", ".jpg", ".jpeg", ".gif", ".webp", ".mp3", ".zip", ".docx", ".xlsx", ".bin")
+_HEAD = 8192
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_LONGEST_FIRST_LINE = 2**22
+_NAME_IT = (
+    "Save it as UTF-8, or name its encoding with encoding= (--encoding), such as utf-16, cp1252 or cp1250. "
+    "If it is not text, give it its suffix, such as .parquet, or leave it out."
+)
 
 
-@dataclass(frozen=True)
-class File:
-    path: Path
-    format: Format
-    encoding: str = ""  # Binary formats have none.
-
-    def open_text(self) -> IO[str]:
-        return open_text(self.path, self.encoding)
+class NotText(CircuitsError):
+    """A file that a folder may hold but a corpus cannot."""
 
 
-def holds_rows(path: Path) -> bool:
-    """Whether its name says that it is a table or an array, and not one document."""
-    return inner_suffix(path) in _BY_SUFFIX
+def _open_zstd(path: Path) -> IO[bytes]:
+    return io.BufferedReader(pa.CompressedInputStream(path.open("rb"), "zstd"))
 
 
-def identify(path: Path, column: str | None, notes: Notes) -> File:
-    """Raises `NotText` for a file that a folder's reading may skip. A damaged part of a dataset is never skipped."""
-    claimed = _BY_SUFFIX.get(inner_suffix(path), "text")
-    refusal = NotText if claimed == "text" else CircuitsError
-    with naming_damage(path):
-        with open_bytes(path) as stream:
-            head = stream.read(64)
-        if head.startswith(_LFS_POINTER):
-            raise refusal(f"{shown(path)} is only a Git LFS pointer to the data. Fetch that with: git lfs pull")
-        for signature, format in _BY_SIGNATURE.items():
-            if head.startswith(signature):
-                return File(path, format)
-        if _ARROW_STREAM.match(head):
-            return File(path, "arrow")
-        if claimed in ("parquet", "arrow", "npy"):
-            return File(path, claimed)  # Its library will say what is wrong with it.
-        try:
-            file = File(path, claimed, encoding_of(path, notes))
-        except NotText as error:
-            raise refusal(str(error)) from None
-        if claimed == "text" and _opens_with_a_row(file, column):
-            notes.warn(f"{path} was read as JSON Lines, since its first line is such a row.")
-            return File(path, "jsonl", file.encoding)
-    return file
+def _codec(path: Path) -> Callable[[Path], Any] | None:
+    """`datasets` tells the compression from the contents. Its own readers would unpack the file into a cache."""
+    from datasets.utils import extract  # It is slow to import.
+
+    openers: dict[Any, Callable[[Path], Any]] = {
+        extract.GzipExtractor: gzip.open,
+        extract.XzExtractor: lzma.open,
+        extract.Bzip2Extractor: bz2.open,
+        extract.ZstdExtractor: _open_zstd,
+    }
+    for kind, opener in openers.items():
+        if kind.is_extractable(path):
+            return opener
+    return _open_zstd if path.suffix.lower() in (".zst", ".zstd") else None  # It misses what parallel zstd writes.
 
 
-def _opens_with_a_row(file: File, column: str | None) -> bool:
-    with file.open_text() as text:
-        if text.read(1) != "{":
-            return False
-        line = "{" + text.readline(_LONGEST_FIRST_LINE)
+def inner_suffix(path: Path) -> str:
+    """`.jsonl` for `part.JSONL.zst`."""
+    name = Path(path.stem) if path.suffix.lower() in _COMPRESSED else path
+    return name.suffix.lower()
+
+
+def format_of(path: Path) -> Format:
+    return _FORMATS.get(inner_suffix(path), "text")
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    codec = _codec(path)
+    return path.open("rb") if codec is None else codec(path)
+
+
+def open_text(file: File) -> IO[str]:
+    """Decompressed, decoded, and with every kind of line end as a newline."""
+    return io.TextIOWrapper(open_bytes(file.path), encoding=file.encoding, errors=file.errors)
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[Path]:
+    """The file itself, or a decompressed copy on disk, for formats that can't be read from front to back."""
+    if _codec(path) is None:
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "unpacked")
+        with open_bytes(path) as source, copy.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        yield copy
+
+
+def codec_name(encoding: str | None) -> str:
+    """UTF-8 may have a byte-order mark, whether it is named or is the default."""
     try:
-        names = list(json.loads(line))
-    except (ValueError, RecursionError):
-        return False
-    return named_column(names, column) is not None
+        name = codecs.lookup("utf-8" if encoding is None else encoding).name
+        "".encode(name)  # Some codecs, such as base64, are not of text.
+    except (LookupError, TypeError):
+        raise CircuitsError(f"encoding is a name such as 'utf-16' or 'cp1250'; got {encoding!r}.") from None
+    return "utf-8-sig" if name == "utf-8" else name
+
+
+def identify(path: Path, encoding: str | None) -> File:
+    """Raises `NotText` for a file that a folder's reading may skip. Text and tables are never skipped."""
+    format = format_of(path)
+    with naming_damage(path), open_bytes(path) as stream:
+        head = stream.read(_HEAD)
+    if head.startswith(_LFS_POINTER) and inner_suffix(path) not in _MEDIA:
+        raise CircuitsError(f"{shown(path)} is only a Git LFS pointer to the data. Fetch that with: git lfs pull")
+    if format in BINARY_FORMATS:
+        return File(path, format)
+    codec = codec_name(encoding)
+    has_run_of_zeros = bytes(4) in head and not codec.startswith("utf-32")  # No other encoding's text has one.
+    if format == "text" and (has_run_of_zeros or inner_suffix(path) in _MEDIA):
+        raise NotText(f"{shown(path)} is binary, not text. If it is a table, give it its suffix, such as .parquet.")
+    # UTF-16 with no mark would pass for UTF-8, in which a zero is no more than a stray.
+    if encoding is None and head.count(0) > min(2, len(head) // 8):
+        raise CircuitsError(f"{shown(path)} has zero bytes, so it is UTF-16 or is binary. {_NAME_IT}")
+    return File(path, format, codec)
+
+
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    """Turn each library's own kind of failure into one message that names the file."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise CircuitsError(f"{shown(path)} is in another encoding ({shown(error)}). {_NAME_IT}") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+        if isinstance(error, OSError) and error.errno is not None:
+            problem = f"cannot be read ({error.strerror}). Put that right, or leave it out."
+        else:
+            problem = f"is damaged or cut short ({shown(error)}). Copy it again, or remove it."
+        raise CircuitsError(f"{shown(path)} {problem}") from None

@@ -12,9 +12,9 @@ import pyarrow as pa
 import torch
 
 from tl_circuits.core.errors import CircuitsError, is_integer
-from tl_circuits.inputs.corpora.arrow import column_of_table
+from tl_circuits.inputs.corpora.arrow import batch_rows
 from tl_circuits.inputs.corpora.cells import numbered
-from tl_circuits.inputs.corpora.columns import IDS, MASK, Column, column_of_rows, is_sequence, named_column
+from tl_circuits.inputs.corpora.columns import IDS, MASK, Column, column_of_rows, is_sequence, needed_columns
 
 
 class Replayed:
@@ -71,24 +71,23 @@ def as_array(source: Any) -> Any:
     return None
 
 
-def _frame_rows(frame: pd.DataFrame) -> Iterator[dict[Any, Any]]:
-    for row in frame.itertuples(index=False, name=None):
-        yield dict(zip(frame.columns, row, strict=True))
+def _rows(source: Any, column: str | None, name: str) -> Iterable[Any]:
+    if isinstance(source, pd.DataFrame):
+        names = list(map(str, source.columns))
+        needed = source.set_axis(names, axis="columns")[needed_columns(names, column, name)]
+        return (dict(zip(needed.columns, row, strict=True)) for row in needed.itertuples(index=False, name=None))
+    if isinstance(source, pa.Table):
+        return batch_rows(source.to_batches(), column, name)
+    return source
 
 
 def column_of_object(source: Any, column: str | None, name: str) -> Column:
-    if isinstance(source, pd.DataFrame):
-        if not source.columns.is_unique:
-            raise CircuitsError(f"{name} has two columns of one name: {list(source.columns)}. Rename one.")
-        return column_of_rows(lambda: numbered(_frame_rows(source), name), column, name)
-    if isinstance(source, pa.Table):
-        return column_of_table(source, column, name)
-    return column_of_rows(lambda: numbered(source, name), column, name)
+    return column_of_rows(lambda: numbered(_rows(source, column, name), name), column, name)
 
 
 def narrowed(source: Any, column: str | None) -> Any:
-    """A dataset decodes every column that it has, pictures and sound included, so it keeps only what is needed."""
+    """A dataset decodes every column that it has, so it keeps only what is needed."""
     names = getattr(source, "column_names", None)
-    if names and hasattr(source, "select_columns") and (chosen := named_column(names, column)):
-        return source.select_columns([chosen, MASK] if chosen == IDS and MASK in names else [chosen])
+    if names and hasattr(source, "select_columns"):
+        return source.select_columns(needed_columns(names, column, "The dataset"))
     return source

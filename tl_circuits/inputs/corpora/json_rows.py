@@ -3,126 +3,101 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
 
+import ijson
+
+from tl_circuits.core.corpus import File
 from tl_circuits.core.devices import CPU, check_fits
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, first_line
+from tl_circuits.inputs.corpora.cells import numbered
 from tl_circuits.inputs.corpora.columns import Rows, named_column
-from tl_circuits.inputs.corpora.formats import File
+from tl_circuits.inputs.corpora.formats import open_text
 from tl_circuits.inputs.corpora.notes import shown
 
-_BLOCK = 2**18
-_BLANK = re.compile("[ \t\n\ufeff\x1a]*")
+_BLANK = " \t\n\ufeff\x1a"  # Joined files keep their byte-order marks, and DOS ends a file with Ctrl-Z.
+_ARRAY_OF_ROWS = re.compile(r"\s*\[\s*[^\s\d]")  # One that opens with a number is a row of ids.
+_ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<half>\\ud[89a-f]..)", re.IGNORECASE)
+_OPENING, _LONGEST_FIRST_LINE = 2**12, 2**22
 _BYTES_A_CHARACTER = 16  # Once it is parsed into Python's objects.
-_LONGEST_LITERAL = 32  # A block that ends inside a number, an escape or `null` fails this near its end.
 _DECODER = json.JSONDecoder(strict=False, parse_float=Decimal)  # A Decimal keeps 3.10 as it was written.
 
 
-class NotJson(CircuitsError):
-    """A file that is named as JSON but does not parse."""
-
-
-class _Window:
-    """A stretch of the file, from which `json` takes one value at a time. By itself it only parses whole files."""
-
-    def __init__(self, stream: IO[str], name: str) -> None:
-        self.stream, self.name = stream, name
-        self.text, self.at, self.line = "", 0, 1
-
-    @property
-    def where(self) -> str:
-        return f"{self.name}, line {self.line},"
-
-    def _read_more(self) -> bool:
-        unread = self.text[self.at :]
-        if len(unread) > 16 * _BLOCK:
-            needed = 2 * len(unread) * _BYTES_A_CHARACTER
-            check_fits(f"The JSON value at {self.where}", needed, CPU, "Save it as JSON Lines, a document a line.")
-        more = self.stream.read(max(_BLOCK, len(unread)))
-        self.text, self.at = unread + more, 0
-        return bool(more)
-
-    def _move_to(self, place: int) -> None:
-        self.line += self.text.count("\n", self.at, place)
-        self.at = place
-
-    def peek(self) -> str:
-        """The next character that is not blank, or nothing at the end of the file."""
-        while True:
-            blank = _BLANK.match(self.text, self.at)
-            self._move_to(blank.end() if blank else self.at)
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
-
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        if found:
-            self.at += 1
-        return found
-
-    def invalid(self, reason: str) -> NotJson:
-        return NotJson(f"{self.where} is not valid JSON ({reason}). Mend or remove it.")
-
-    def value(self) -> tuple[str, Any]:
-        self.peek()
-        where = self.where
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
-            except json.JSONDecodeError as error:
-                near_the_end = error.pos > len(self.text) - _LONGEST_LITERAL
-                if (near_the_end or error.msg.startswith("Unterminated string")) and self._read_more():
-                    continue
-                raise self.invalid(error.msg) from None
-            except (RecursionError, ValueError):
-                raise self.invalid("it is nested too deeply, or has too long a number") from None
-            length = end - self.at
-            if end > len(self.text) - _LONGEST_LITERAL and self._read_more():
-                continue  # A number may go on in the next block.
-            self._move_to(self.at + length)
-            return where, value
-
-
-def _items(window: _Window) -> Rows:
-    """The items of an array whose opening bracket has been taken."""
-    if window.take("]"):
-        return
-    while True:
-        yield window.value()
-        if window.take("]"):
-            return
-        if not window.take(","):
-            raise window.invalid("Expecting ',' or ']'")
-
-
-def _values(window: _Window) -> Rows:
-    while window.peek():
-        yield window.value()
-
-
 def json_rows(file: File, column: str | None) -> Rows:
-    with file.open_text() as stream:
-        window = _Window(stream, shown(file.path))
-        if window.take("["):
-            opening = window.peek()
-            if not opening.isdigit():
-                yield from _items(window)
-                if window.peek():
-                    raise window.invalid("more follows the array, but each row should be an object or a string")
-                return
-            # It was not an array of rows, but the first row of ids.
-            yield window.where, [id for _, id in _items(window)]
-            yield from _values(window)
-            return
-        rows = _values(window)
-        first = list(islice(rows, 2))
-        if len(first) == 1 and isinstance(first[0][1], dict) and file.format == "json":
-            for number, row in enumerate(_unwrapped(first[0][1], column), start=1):
-                yield f"{window.name}, row {number},", row
-        else:
-            yield from chain(first, rows)
+    name = shown(file.path)
+    with open_text(file) as stream:
+        opening = stream.read(_OPENING)
+    if len(opening) < _OPENING and not opening.strip(_BLANK):
+        return
+    if _ARRAY_OF_ROWS.match(opening):
+        yield from numbered(_values(file, "item"), name)
+        return
+    if first_row(file) is not None:
+        rows = _lines(file)
+    else:
+        if file.format == "json":
+            needed = file.path.stat().st_size * _BYTES_A_CHARACTER
+            check_fits(f"The JSON in {name}", needed, CPU, "Save it as .jsonl, a document a line.")
+        rows = numbered(_values(file, ""), name)
+    first = list(islice(rows, 2))
+    if len(first) == 1 and isinstance(first[0][1], dict) and file.format == "json":
+        yield from numbered(_unwrapped(first[0][1], column), name)
+    else:
+        yield from chain(first, rows)
+
+
+def first_row(file: File) -> Any:
+    """The value on the first line that is not blank, or None if that line is not one whole value."""
+    with open_text(file) as stream:
+        lines = (line.strip(_BLANK) for line in iter(lambda: stream.readline(_LONGEST_FIRST_LINE), ""))
+        with suppress(ValueError, RecursionError):
+            return _DECODER.decode(next(filter(None, lines), ""))
+    return None
+
+
+def _lines(file: File) -> Rows:
+    name = shown(file.path)
+    with open_text(file) as stream:
+        for number, line in enumerate(stream, start=1):
+            if not (line := line.strip(_BLANK)):
+                continue
+            where = f"{name}, line {number},"
+            try:
+                row = _DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", "it is nested too deeply, or has too long a number")
+                raise CircuitsError(f"{where} is not valid JSON ({reason}). Mend or remove it.") from None
+            yield where, row
+
+
+class _Utf8:
+    """Text as ijson takes it. It would turn half of a surrogate pair into "?", so that becomes U+FFFD first."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self.stream = stream
+
+    def read(self, size: int) -> bytes:
+        text = self.stream.read(size)
+        while "\\" in text[-6:] and (more := self.stream.read(256)):  # Never stop inside an escape.
+            text += more
+        return _ESCAPE.sub(lambda match: "\ufffd" if match["half"] else match[0], text).encode()
+
+
+def _values(file: File, prefix: str) -> Iterator[Any]:
+    """An array's items, or with no prefix the file's whole values, wherever their lines end."""
+    count = 0
+    with open_text(file) as stream:
+        try:
+            for value in ijson.items(_Utf8(stream), prefix, multiple_values=not prefix):
+                count += 1
+                yield value
+        except ijson.JSONError as error:
+            where = f"{shown(file.path)}, row {count + 1},"
+            reason = shown(first_line(error).rstrip("."))
+            raise CircuitsError(f"{where} is not valid JSON ({reason}). Mend it; a NaN should be null.") from None
 
 
 def _unwrapped(whole: dict[str, Any], column: str | None) -> Iterator[Any]:

@@ -27,6 +27,7 @@ def read_corpus(
     vocab_size: int = 4096,
     split: str | None = None,
     header: bool = True,
+    encoding: str | None = None,
 ) -> Corpus:
     """Turn files or Python objects into tokens, for `train` and for the analyses that count or measure on text.
 
@@ -43,6 +44,7 @@ def read_corpus(
         vocab_size: How many tokens a new tokenizer has.
         split: The part of a dataset to read. For a dataset's folder, it is by default `train`.
         header: Whether a CSV or TSV file has a header. Without one, its columns are numbered from 1.
+        encoding: That of the text files, such as "utf-16" or "cp1250". By default UTF-8, and any other is refused.
 
     Returns:
         A `Corpus`. Its `.tokens` are flat ids [token], with the start token between documents. It also has the
@@ -56,7 +58,7 @@ def read_corpus(
     """
     if tokenizer is not None:
         tokenizer = own_tokenizer(tokenizer)
-    documents = Documents(source, column, split, header)
+    documents = Documents(source, column, split, header, encoding)
     notes = documents.notes
     if tokenizer is None and not opens_with_ids(documents):
         tokenizer = train_tokenizer(documents, vocab_size)
