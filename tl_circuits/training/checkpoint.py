@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tl_circuits.core.atomic import write_file
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, WriteError
 from tl_circuits.model.own_files import CHECKPOINT_FOLDER, STATE
 from tl_circuits.model.storage import check_version
 
@@ -49,7 +49,10 @@ class Checkpoint:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
         record = json.dumps({name: value for name, value in vars(self).items() if name != "tensors"})
         metadata = {"format_version": str(FORMAT_VERSION), "record": record, "sha256": _digest(tensors, record)}
-        write_file(self.path(folder), safetensors.torch.save(tensors, metadata))
+        try:
+            write_file(self.path(folder), safetensors.torch.save(tensors, metadata))
+        except WriteError as error:
+            raise WriteError(f"{error} The last checkpoint is whole, so the run can be resumed.") from error
 
     @classmethod
     def read(cls, folder: Path, run: dict[str, Any]) -> "Checkpoint | None":
