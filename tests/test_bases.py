@@ -228,6 +228,8 @@ def test_gpt2s_known_heads_show_in_their_weights():
     assert ((keys.A[ids] @ keys.B).argmax(1) == ids).float().mean() > 0.8 > by_token.float().mean()
     row = tlc.skip_trigrams(model, "L10H7", sources=" Mary", destinations=" Mary", outs=" Mary").df.iloc[0]
     assert row["kind"] == "suppression" and row["effect"] < 20 * row["logit_effect"] < 0
+    predicted = tlc.qk_eigenvalues(model, query="unembedding", embedding="normed").positivity.tensor
+    assert predicted[10, 7] > 0.9
 
     best = tlc.position_preferences(model, length=16).top(1).iloc[0]
     assert best[["head", "offset", "mostly_positional"]].tolist() == ["L4H11", 1, True]

@@ -65,6 +65,7 @@ ANALYSES = {
     "qk_eigenvalues": lambda m, x: tlc.qk_eigenvalues(m, key_via="L0H1").positivity,
     "ov_eigenvectors": lambda m, x: tlc.ov_eigenvectors(m, "L0H1"),
     "copying_scores": lambda m, x: tlc.copying_scores(m),
+    "relation_scores": lambda m, x: tlc.relation_scores(m, [(1, 2), (2, 3), (3, 3)]),
     "position_preferences": lambda m, x: tlc.position_preferences(m),
     "composition": lambda m, x: tlc.composition(m, "Q"),
     "residual_subspaces": lambda m, x: tlc.residual_subspaces(m),

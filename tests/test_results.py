@@ -30,6 +30,7 @@ ANALYSES = {
     "ov_eigenvectors": lambda m, x: tlc.ov_eigenvectors(m, "L0H1"),
     "circuit_table": lambda m, x: tlc.circuit_table(m, "L1H1", "QK", [1, 2, 3], key_via="L0H0"),
     "copying_scores": lambda m, x: tlc.copying_scores(m),
+    "relation_scores": lambda m, x: tlc.relation_scores(m, [(1, 2), (2, 3), (3, 3)]),
     "position_preferences": lambda m, x: tlc.position_preferences(m),
     "composition": lambda m, x: tlc.composition(m, "Q"),
     "residual_subspaces": lambda m, x: tlc.residual_subspaces(m),

@@ -58,6 +58,7 @@ from tl_circuits.weights.composition import composition
 from tl_circuits.weights.copying import copying_scores
 from tl_circuits.weights.eigenvalues import ov_eigenvalues, ov_eigenvectors, qk_eigenvalues
 from tl_circuits.weights.positions import position_preferences
+from tl_circuits.weights.relations import relation_scores
 from tl_circuits.weights.subspaces import residual_subspaces
 
 __all__ = [
@@ -131,6 +132,7 @@ __all__ = [
     "qk_circuit",
     "qk_eigenvalues",
     "read_corpus",
+    "relation_scores",
     "repeated_tokens",
     "report",
     "reproduce",

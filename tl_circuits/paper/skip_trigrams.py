@@ -119,6 +119,7 @@ def skip_trigrams(
     suppressed: bool = False,
     corpus: Corpus | Tensor | None = None,
     window: int | None = None,
+    max_tokens: int = 100_000,
     max_vocabulary: int | None = None,
     start_token: Token | None = None,
     embedding: EmbeddingName = "auto",
@@ -144,6 +145,7 @@ def skip_trigrams(
         corpus: Text, as a `Corpus` or flat ids.
         window: How many tokens back the source may be, for a triple to occur. By default 127, or what the context
             allows.
+        max_tokens: The most tokens to run the model on, in rows spread evenly over the corpus. Counts are of it all.
         max_vocabulary: Search only this many of the commonest tokens, which is quicker without a corpus.
         start_token: The token that opens every input, for a model that has no tokenizer to name one and was not
             given one by `attn_only`.
@@ -169,6 +171,7 @@ def skip_trigrams(
         [[' O', 'S', 'Error']]
     """
     view = read(model, *EVERY_PART).starting_with(start_token)
+    check_count("max_tokens", max_tokens)
     text = None if corpus is None else as_corpus(corpus, view.vocabulary)
     search = TripleSearch(
         view,
@@ -183,4 +186,4 @@ def skip_trigrams(
     )
     if text is None:
         return by_weights(search, suppressed)
-    return by_loss(search, text, 100_000, window, suppressed)
+    return by_loss(search, text, max_tokens, window, suppressed)

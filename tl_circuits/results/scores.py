@@ -23,7 +23,12 @@ Axis = Mapping[str, Sequence[Any]]
 
 _MOST_BARS = 24
 # Drawn on their whole range, so that the best of some poor scores does not look perfect.
-_RANGES = {"attention": (0.0, 1.0), "share of attention": (0.0, 1.0), "positivity": (-1.0, 1.0)}
+_RANGES = {
+    "attention": (0.0, 1.0),
+    "share of pairs": (0.0, 1.0),
+    "share of attention": (0.0, 1.0),
+    "positivity": (-1.0, 1.0),
+}
 
 
 def head_axis(grid: HeadGrid, name: str = "head") -> Axis:

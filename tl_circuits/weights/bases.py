@@ -14,6 +14,7 @@ from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.core.heads import Head
 from tl_circuits.inputs.positions import as_positions
 from tl_circuits.model.embedding import Embedding
+from tl_circuits.model.parts.attention import Attention
 from tl_circuits.model.view import View
 
 BasisName = Literal["tokens", "positions", "unembedding"]
@@ -69,7 +70,7 @@ class Basis:
             raise CircuitsError(f"{option} are positions here, from 0 to {self.size - 1}; got {chosen!r}.")
         return [place % self.size for place in places]
 
-    def rows(self, ids: Int[Tensor, " n"], layer: int) -> Float[Tensor, "n d_model"]:
+    def rows(self, ids: Int[Tensor, " n"] | slice, layer: int) -> Float[Tensor, "n d_model"]:
         """Only tokens are divided by their size, since no position or output direction is ever in the stream alone."""
         view = self.view
         if self.name == "tokens":
@@ -86,24 +87,27 @@ class Basis:
         parts = tiles(len(chosen), self.view.d_model, self.view.device)
         return torch.cat([self.rows(chosen[part], layer) @ reader for part in parts])
 
-    def read_by(
-        self, kind: str, path: tuple[Head, ...], offset: int = 0, ids: list[int] | None = None
-    ) -> Float[Tensor, "rows d_head"]:
-        """The queries or keys of the last head of `path`, for rows that came through the heads before it."""
-        view = self.view
-        layer, index = path[-1]
-        attention = view.attention(layer)
+    def reader(
+        self, attention: Attention, kind: str, via: tuple[Head, ...], offset: int = 0, heads: int | slice = slice(None)
+    ) -> Float[Tensor, "... d_model d_head"]:
+        """What turns this side's rows into these heads' queries or keys, when they come through the `via` heads."""
         projection = attention.projection(kind)
-        reader = projection.W[index]
-        if self.name == "positions" and view.positions == "shortformer":
-            if len(path) > 1:
+        reader = projection.W[heads]
+        if self.name == "positions" and self.view.positions == "shortformer":
+            if via:
                 raise CircuitsError(
                     "This model's positions never enter the residual stream, so no head can pass them on. "
                     "Leave out query_via or key_via on the side of the positions."
                 )
             # These positions are added after the layer's norm, so that norm is not folded into what reads them.
-            reader = projection.head_norm.linear(projection.of(index))
+            reader = projection.head_norm.linear(projection.raw[heads])
         if kind == "Q":
             reader = attention.at_offset(reader, offset)
-        reader = through(view, path[:-1], reader)
-        return self.times(reader, path[0].layer, ids)
+        return through(self.view, via, reader)
+
+    def read_by(
+        self, kind: str, path: tuple[Head, ...], offset: int = 0, ids: list[int] | None = None
+    ) -> Float[Tensor, "rows d_head"]:
+        """The queries or keys of the last head of `path`, for rows that came through the heads before it."""
+        layer, index = path[-1]
+        return self.times(self.reader(self.view.attention(layer), kind, path[:-1], offset, index), path[0].layer, ids)

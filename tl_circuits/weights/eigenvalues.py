@@ -13,17 +13,17 @@ from jaxtyping import Complex, Float, Int
 from torch import Tensor
 
 from tl_circuits.core import lowrank
-from tl_circuits.core.devices import CPU
+from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.core.heads import Head, HeadLike, HeadsLike
 from tl_circuits.core.progress import progress
 from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import Model
-from tl_circuits.model.support import read
+from tl_circuits.model.support import read, require
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.results.tables import Table, columns_of
-from tl_circuits.weights.bases import EmbeddingName, through
+from tl_circuits.weights.bases import Basis, BasisName, EmbeddingName, through
 from tl_circuits.weights.circuits import offset_convention, parts_for
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, OF_QK, left_out
 
@@ -46,15 +46,25 @@ def unembed_times_embed(X: Embedding, layer: int) -> Square:
     return unembedding.norm.fold(product) - unembedding.mean_direction[:, None] * sum_of_rows
 
 
+def _gram(left: Basis, right: Basis, left_layer: int, right_layer: int) -> Square:
+    """The one side's rows, transposed, times the other's. Each is as its layer sees it."""
+    view = left.view
+    is_same = left.name == right.name and left.X.kind(left_layer) == right.X.kind(right_layer)
+    product = torch.zeros(view.d_model, view.d_model, dtype=view.dtype, device=view.device)
+    for part in tiles(left.size, view.d_model, view.device):
+        left_rows = left.rows(part, left_layer)
+        product.addmm_(left_rows.T, left_rows if is_same else right.rows(part, right_layer))
+    return product
+
+
 def gram(X: Embedding, left: int, right: int) -> Square:
     """`X^T X`, with each side as the given layer sees it."""
-    view = X.view
-    product = torch.zeros(view.d_model, view.d_model, dtype=view.dtype, device=view.device)
-    for part in X.tiles():
-        left_rows = X.rows(part, left)
-        right_rows = left_rows if X.kind(left) == X.kind(right) else X.rows(part, right)
-        product.addmm_(left_rows.T, right_rows)
-    return product
+    tokens = Basis(X, "tokens", "key")
+    return _gram(tokens, tokens, left, right)
+
+
+def _shared_gram(left: Basis, right: Basis) -> Callable[[int, int], Square]:
+    return once_per_kind(left.X, lambda _, *layers: _gram(left, right, *layers))
 
 
 def once_per_kind(X: Embedding, compute: Callable[..., Shared]) -> Callable[..., Shared]:
@@ -74,11 +84,11 @@ def once_per_kind(X: Embedding, compute: Callable[..., Shared]) -> Callable[...,
 def ov_eigenvalues(
     model: Model, *, basis: Literal["tokens", "residual"] = "tokens", embedding: EmbeddingName = "auto"
 ) -> Spectrum:
-    """Which heads copy, by the eigenvalues of each one's OV circuit.
+    """Which heads may copy, by the eigenvalues of each one's OV circuit.
 
     A positive eigenvalue means that attending to some mixture of tokens raises the logits of that same mixture.
     A head's positivity is the sum of its eigenvalues over the sum of their sizes: 1 if all are positive, and -1 if
-    all are negative.
+    all are negative. It is no proof of copying, so check token by token with `copying_scores`.
 
     Args:
         model: A TransformerLens model.
@@ -95,7 +105,7 @@ def ov_eigenvalues(
         >>> positivity = tlc.ov_eigenvalues(tlc.load("mini-2l")).positivity
         >>> positivity.tensor.shape
         torch.Size([2, 8])
-        >>> bool(positivity.tensor[1, 0] > 0.9)  # L1H0 copies.
+        >>> bool(positivity.tensor[1, 0] > 0.9)
         True
     """
     check_choice("basis", basis, ("tokens", "residual"))
@@ -123,10 +133,27 @@ def ov_eigenvalues(
     return Spectrum(title="OV eigenvalues", tensor=values, conventions=conventions, notes=notes)
 
 
+def _square_bases(X: Embedding, query: BasisName, key: BasisName) -> tuple[Basis, Basis]:
+    """A circuit has eigenvalues only if its rows and its columns stand for the same things."""
+    queries, keys = Basis(X, query, "query"), Basis(X, key, "key")
+    if (query == "positions") != (key == "positions"):
+        raise CircuitsError(
+            "A circuit between positions and tokens has no eigenvalues, since its two sides are not the same things. "
+            "Give 'positions' for both query and key, or see the circuit itself with circuit_table."
+        )
+    if "unembedding" in (query, key):
+        require(X.view, "unembed")
+    if queries.size != keys.size:
+        X.view.need_square("qk_eigenvalues", "circuit_table shows the QK circuit itself.")
+    return queries, keys
+
+
 @analysis
 def qk_eigenvalues(
     model: Model,
     *,
+    query: BasisName = "tokens",
+    key: BasisName = "tokens",
     key_via: HeadsLike | None = None,
     query_via: HeadsLike | None = None,
     embedding: EmbeddingName = "auto",
@@ -139,6 +166,9 @@ def qk_eigenvalues(
 
     Args:
         model: A TransformerLens model.
+        query: What the query reads, as in `qk_circuit`. With "unembedding", positive eigenvalues mean that a head
+            attends to the token that is about to be predicted.
+        key: What the key reads. Either both sides are "positions", or neither is.
         key_via: Earlier heads, first to last, that move the token before the key reads it.
         query_via: The same for the query.
         embedding: What stands for a token, as in `qk_circuit`.
@@ -162,14 +192,15 @@ def qk_eigenvalues(
     if first_layer == view.heads.n_layers:
         raise CircuitsError(f"No head can read {max(via_heads)}, which is in the last layer. Name an earlier head.")
     X = Embedding(view, embedding)
+    queries, keys = _square_bases(X, query, key)
     offset_used = offset_convention(view, offset)
 
-    shared_gram = once_per_kind(X, gram)
+    shared_gram = _shared_gram(keys, queries)
     cycled, token_layers = [], set()
     for layer in progress(range(first_layer, view.heads.n_layers), "QK eigenvalues"):
         attention = view.attention(layer)
-        W_Q = through(view, query_path, attention.at_offset(attention.Q.W, offset))
-        W_K = through(view, key_path, attention.K.W)
+        W_Q = queries.reader(attention, "Q", query_path, offset)
+        W_K = keys.reader(attention, "K", key_path)
         # Each side reads the tokens at the first head of its path.
         key_layer = key_path[0].layer if key_path else layer
         query_layer = query_path[0].layer if query_path else layer
@@ -179,13 +210,14 @@ def qk_eigenvalues(
     too_early = values.new_full((first_layer, *values.shape[1:]), complex("nan+nanj"))
 
     vias = {name: list(path) for name, path in (("key_via", key_path), ("query_via", query_path)) if path}
+    bases = {} if query == key == "tokens" else {"query": query, "key": key}
     notes = X.notes + left_out(view, *OF_QK)
     if vias:
         notes += left_out(view, *OF_OV)
     return Spectrum(
         title="QK eigenvalues",
         tensor=torch.cat([too_early, values]),
-        conventions={"embedding": X.label(*token_layers), **vias, **offset_used},
+        conventions={"embedding": X.label(*token_layers), **bases, **vias, **offset_used},
         notes=notes,
     )
 
