@@ -73,14 +73,12 @@ def test_the_history_has_the_tasks_figures_on_rows_that_were_not_trained_on():
     assert not history.conventions["curriculum"] and "10 rows are held out" in repr(history)
     assert torch.equal(state, torch.get_rng_state())
 
-    def constant(batch_size, generator):
-        return ROWS[:1].expand(batch_size, -1)
-
     model, seen = sorter(), []
-    history = tlc.train(model, constant, loss_positions=ANSWERS, callback=lambda _, row: seen.append(row), **SHORT)
+    history = tlc.train(model, ROWS[:2], loss_positions=ANSWERS, callback=lambda _, row: seen.append(row), **SHORT)
     last = history.df.iloc[-1]
-    assert last["held_out_loss"] == pytest.approx(losses(model, ROWS[:1], ANSWERS).mean().item(), abs=1e-4)
-    assert last["held_out_accuracy"] == pytest.approx(accuracy(model, ROWS[:1], ANSWERS))
+    held_out = ROWS[losses(model, ROWS[:2], ANSWERS).mean(1).argmax()][None]
+    assert last["held_out_loss"] == pytest.approx(losses(model, held_out, ANSWERS).mean().item(), abs=1e-4)
+    assert last["held_out_accuracy"] == pytest.approx(accuracy(model, held_out, ANSWERS))
     assert last["induction_head"] == tlc.head_scores(model, "induction").top(1)["head"][0]
     assert last["previous_token_head"] == tlc.head_scores(model, "previous_token").top(1)["head"][0]
     assert all(isinstance(value, float | int) for value in seen[-1].values())

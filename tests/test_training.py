@@ -110,7 +110,7 @@ def test_the_curriculum_is_optional_and_recorded(tmp_path):
         assert (
             rows.shape == (16, 129) and (rows[:, 0] == 0).all() and sum(len(set(row)) < 50 for row in rows) == expected
         )
-    for curriculum in (True, False):
+    for curriculum in (True, None):
         tlc.train(
             fresh(1),
             TEXT,
@@ -121,7 +121,7 @@ def test_the_curriculum_is_optional_and_recorded(tmp_path):
             folder=tmp_path,
             overwrite=True,
         )
-        assert json.loads((tmp_path / "config.json").read_text())["training"]["curriculum"] == curriculum
+        assert json.loads((tmp_path / "config.json").read_text())["training"]["curriculum"] == bool(curriculum)
     assert DEFAULT_STEPS * 16 * tlc.attn_only_config().n_ctx <= 4_000_000
 
 
@@ -174,6 +174,9 @@ def test_a_format_1_checkpoint_resumes(tmp_path, unbroken):
     shutil.copytree(Path(__file__).parent / "data" / "format-1-run", tmp_path / "run")
     history = tlc.train(fresh(seed=9), TEXT, folder=tmp_path / "run", resume=True, **SHORT)
     close(history.tensor, torch.tensor(unbroken[1]["held_out_loss"]), 1e-3)
+    assert history.conventions["curriculum"]  # That was the default when it began.
+    with pytest.raises(tlc.CircuitsError, match="curriculum=True, not False"):
+        tlc.train(fresh(), TEXT, folder=tmp_path / "run", resume=True, curriculum=False, **SHORT)
 
 
 def test_a_damaged_checkpoint_is_refused(tmp_path):

@@ -55,7 +55,7 @@ class Checkpoint:
             raise WriteError(f"{error} The last checkpoint is whole, so the run can be resumed.") from error
 
     @classmethod
-    def read(cls, folder: Path, run: dict[str, Any]) -> "Checkpoint | None":
+    def _open(cls, folder: Path) -> "Checkpoint | None":
         if not (path := cls.path(folder)).exists():
             return None
         try:
@@ -65,11 +65,22 @@ class Checkpoint:
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             if _digest(tensors, metadata["record"]) != metadata["sha256"]:
                 raise ValueError("it does not match its checksum")
-            checkpoint = cls(**json.loads(metadata["record"]), tensors=tensors)
+            return cls(**json.loads(metadata["record"]), tensors=tensors)
         except CircuitsError:
             raise
         except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
             raise CircuitsError(f"{path} is damaged ({error}). Restore it, or delete it to start again.") from error
+
+    @classmethod
+    def options_of(cls, folder: Path) -> dict[str, Any] | None:
+        """What the run in this folder was started with, if there is one."""
+        checkpoint = cls._open(folder)
+        return None if checkpoint is None else checkpoint.run
+
+    @classmethod
+    def read(cls, folder: Path, run: dict[str, Any]) -> "Checkpoint | None":
+        if (checkpoint := cls._open(folder)) is None:
+            return None
         # An option that a checkpoint does not record was not in use.
         for name in (*checkpoint.run, *run):
             if run.get(name) != (value := checkpoint.run.get(name)):

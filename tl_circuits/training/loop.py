@@ -62,7 +62,7 @@ class TrainingRun:
         self.earlier = known.training
         weights = {name: weight.to(self.device) for name, weight in weights_of(self.model, architecture).items()}
         frozen = frozen_weights(self.model, architecture)
-        refuse_edits(view, data.held_out[:2, : data.length])
+        refuse_edits(view, data.batch(0, 0)[0][:2, : data.length])
         self.network = Network(architecture, weights, frozen=frozen, bfloat16=bfloat16)
         if not self.network.trained:
             raise CircuitsError(

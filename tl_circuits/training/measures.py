@@ -41,6 +41,8 @@ def best_heads(model: Model) -> tuple[dict[str, float], dict[str, str | None]]:
 
 def task_figures(model: Model, rows: Int[Tensor, "rows seq"], counted: Bool[Tensor, "rows seq-1"]) -> dict[str, float]:
     """The loss on the counted predictions, and the share of them whose highest logit is the right token's."""
+    if len(rows) == 0:
+        return {"held_out_loss": math.nan, "held_out_accuracy": math.nan}
     view, length = View(model), counted.shape[1]
     loss = n_right = 0.0
     numbers_per_row = length * max(view.d_model, view.n_outputs, view.heads.n_heads * length)

@@ -47,6 +47,7 @@ class Recipe:
     curriculum: bool
     seed: int
     single_pass: bool = False
+    keeps_apart: bool = False  # Whether no copy of a task's held-out rows is trained on. Older runs did not see to it.
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps)
@@ -62,8 +63,10 @@ class Recipe:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As a checkpoint records them. Older ones have no `single_pass`, so it is left out unless it is on."""
-        return {name: value for name, value in asdict(self).items() if value or name != "single_pass"}
+        """As a checkpoint records them. Older ones lack the last two, so those are left out unless they are on."""
+        return {
+            name: value for name, value in asdict(self).items() if value or name not in ("single_pass", "keeps_apart")
+        }
 
     def check_enough(self, n_tokens: int, n_ctx: int) -> None:
         most_steps = n_tokens // n_ctx // self.batch_size

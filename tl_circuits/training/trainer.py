@@ -23,6 +23,7 @@ from tl_circuits.model.storage import save
 from tl_circuits.model.view import View
 from tl_circuits.results.history import History
 from tl_circuits.results.tables import columns_of
+from tl_circuits.training.checkpoint import Checkpoint
 from tl_circuits.training.folder import RunFolder
 from tl_circuits.training.limits import check_disk, check_memory
 from tl_circuits.training.loop import Callback, Outputs, TrainingRun
@@ -90,7 +91,7 @@ def train(
     steps: int = DEFAULT_STEPS,
     batch_size: int | None = None,
     learning_rate: float = 0.003,
-    curriculum: bool = True,
+    curriculum: bool | None = None,
     single_pass: bool = False,
     seed: int = 0,
     folder: str | os.PathLike[str] | None = None,
@@ -115,7 +116,8 @@ def train(
         steps: How many batches to learn from.
         batch_size: Rows in a batch. By default 16, or enough for 2,048 tokens.
         learning_rate: The highest rate, between a short warm-up and a linear fall.
-        curriculum: On text, mix in rows of repeated random tokens, which grow induction heads sooner.
+        curriculum: On text, mix in rows of repeated random tokens, which grow induction heads sooner. They are also
+            what the history scores induction on, so it is off by default. A resumed run goes on as it began.
         single_pass: On text, never train on the same stretch twice. A corpus that is too short is refused.
         seed: Chooses the batches.
         folder: Where to keep checkpoints, and to save the model at the end.
@@ -145,10 +147,14 @@ def train(
     _check_data_options(loss_positions, single_pass=single_pass, is_text=source is None)
     length = view.n_ctx if source is None else source.width - 1
     rows = default_batch_size(length, is_task=source is not None) if batch_size is None else batch_size
-    has_repeats = curriculum and source is None and view.heads.n_layers > 0
-    recipe = Recipe(steps, rows, learning_rate, has_repeats, seed, single_pass)
     _check_folder_options(folder, resume=resume, overwrite=overwrite, snapshots=snapshots)
     path = None if folder is None else Path(folder).expanduser()
+    begun = Checkpoint.options_of(path) if resume and path is not None else None
+    if curriculum is None:
+        curriculum = begun is not None and begun["curriculum"]
+    has_repeats = curriculum and source is None and view.heads.n_layers > 0
+    keeps_apart = source is not None and (begun is None or "keeps_apart" in begun)
+    recipe = Recipe(steps, rows, learning_rate, has_repeats, seed, single_pass, keeps_apart)
     if bfloat16 is None:
         bfloat16 = has_fast_bfloat16(view.device) and view.dtype != torch.float64
     outputs = Outputs(path, measure_every, checkpoint_every, snapshots, callback)
