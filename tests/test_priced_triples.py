@@ -2,15 +2,13 @@
 
 import pytest
 import torch
+import triples
 from models import close, differ, gain_and_bias, random_model, token_losses
 
 import tl_circuits as tlc
 from tl_circuits.core import devices
-from tl_circuits.core.corpus import whole
 from tl_circuits.core.heads import parse_head
-from tl_circuits.model.support import read
 from tl_circuits.paper import text_triples
-from tl_circuits.passes.runs import Run
 
 IDS = ["source_id", "destination_id", "out_id"]
 WIDTH = 16  # A row is the start token and this many more.
@@ -149,32 +147,13 @@ def test_the_report_shows_priced_triples_as_text(marked_up_model):
     assert any("skip-trigram that saves most" in finding for finding in report.findings)
 
 
-@pytest.fixture(scope="module")
-def code_1l_and_text():
+@pytest.mark.slow
+def test_code_1ls_best_triples_occur_in_another_text_and_its_estimates_are_near_the_truth():
     model = tlc.load("code-1l", device="cpu")
-    return model, tlc.read_corpus(tokenizer=model)
-
-
-@pytest.mark.slow
-def test_the_best_triples_of_one_text_occur_in_another(code_1l_and_text):
-    model, corpus = code_1l_and_text
-    one, another = (whole(tlc.Corpus(half, None)).rows(128, 0, 30_000) for half in corpus.tokens.chunk(2))
-
-    def n_occurring(table):
-        count = 0
-        for source, destination, out in table.top(100)[IDS].to_numpy().tolist():
-            follows_source = (another == source).cumsum(1)[:, :-2] > 0
-            count += bool((follows_source & (another[:, 1:-1] == destination) & (another[:, 2:] == out)).any())
-        return count
-
-    assert (
-        n_occurring(tlc.skip_trigrams(model, corpus=one[:, 1:].flatten())) >= 70 > n_occurring(tlc.skip_trigrams(model))
-    )
-
-
-@pytest.mark.slow
-def test_the_estimated_logit_effect_is_within_a_factor_of_two_in_the_median(code_1l_and_text):
-    model, corpus = code_1l_and_text
-    table, rows = tlc.skip_trigrams(model).df, whole(corpus).rows(128, 0, 30_000)
-    real = text_triples.measured_effects(Run.of(read(model), rows), table)["logit_effect"]
-    assert real.count() > 100 and 0.5 < (table["logit_effect"] / real).median() < 2
+    one, another = tlc.read_corpus(tokenizer=model).tokens.chunk(2)
+    rows = triples.rows_of(model, another, 30_000)
+    by_weights, priced = tlc.skip_trigrams(model), tlc.skip_trigrams(model, corpus=one, max_tokens=30_000)
+    assert priced.conventions["tokens priced"] <= 30_000
+    assert triples.n_occurring(priced, rows) >= 70 > triples.n_occurring(by_weights, rows)
+    ratios = triples.estimate_over_truth(model, by_weights, rows)
+    assert len(ratios) > 100 and 0.5 < ratios.median() < 2

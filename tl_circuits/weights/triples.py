@@ -139,6 +139,13 @@ def out_readers(view: View, W_O: Float[Tensor, "... d_head d_model"], outs: Int[
     return W_O @ (view.unembedding.directions(outs) - view.unembedding.mean_direction).T
 
 
+def _written(view: View, W_O: Float[Tensor, "d_head d_model"], outs: Int[Tensor, " n"]) -> Float[Tensor, "n d_head"]:
+    """For most of the vocabulary, one product with all of `W_U` is quicker than gathering its columns."""
+    if 8 * len(outs) < view.n_outputs:
+        return out_readers(view, W_O, outs).T.contiguous()
+    return view.unembedding.table(W_O).T[outs]
+
+
 def find_triples(
     X: Embedding, heads: list[Head], roles: Roles, weights: Float[Tensor, " vocab"], offset: int, suppressed: bool
 ) -> Triples:
@@ -160,8 +167,7 @@ def find_triples(
                 queries, keys, values = queries_keys_values(attention, index, rows)
                 queries = attention.at_offset(queries[destination_rows], offset) / attention.divisor
                 qk = Product(keys[source_rows] - keys[-1], queries)
-                written = view.unembedding.table(sign * attention.W_O[index])  # [d_head, vocab]
-                ov = Product(values[source_rows], written.T[roles.outs.ids])
+                ov = Product(values[source_rows], _written(view, sign * attention.W_O[index], roles.outs.ids))
                 found[Head(layer, index)] = _best_triples(qk, ov, weights, roles)
                 bar.update()
 
