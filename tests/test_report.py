@@ -36,7 +36,9 @@ def test_a_command_tells_once_what_it_guessed_of_a_corpus(tmp_path, monkeypatch,
         tlc.read_corpus("rows.txt", tokenizer="mini-0l")
 
 
-def test_the_report_of_a_users_text(tmp_path, monkeypatch, capsys, mini_2l, circuit):
+def test_the_report_of_a_users_text(tmp_path, monkeypatch, capsys):
+    model = tlc.load("code-2l", device="cpu")  # The default.
+    circuit = tlc.induction_circuit(model)
     (tmp_path / "notes.txt").write_text("The quick brown fox jumps over the lazy dog. " * 20, encoding="utf-16")
     monkeypatch.chdir(tmp_path)
     code, out, _ = run_cli(
@@ -54,7 +56,7 @@ def test_the_report_of_a_users_text(tmp_path, monkeypatch, capsys, mini_2l, circ
     assert list(numbers["not_applicable"]) == ["skip_trigram_bugs"]
     assert numbers["results"]["induction_circuit"]["heads"] == list(map(str, circuit.heads))
     scores = [row["positivity"] for row in numbers["results"]["ov_eigenvalues"]["positivity"]]
-    assert scores == pytest.approx(tlc.ov_eigenvalues(mini_2l).positivity.tensor.flatten().tolist(), abs=1e-5)
+    assert scores == pytest.approx(tlc.ov_eigenvalues(model).positivity.tensor.flatten().tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize(

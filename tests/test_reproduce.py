@@ -13,6 +13,7 @@ from test_report import run_cli
 import tl_circuits as tlc
 from tl_circuits.paper.claims.finding import Finding, Measured
 from tl_circuits.training import code_recipe
+from tl_circuits.training.checkpoint import Checkpoint
 from tl_circuits.training.loop import TrainingRun
 
 PAPER = Path(__file__).parent.parent / "docs" / "paper.md"
@@ -39,11 +40,16 @@ def recorded(column):
     table = PAPER.read_text("utf-8").partition("| Finding | Measured |")[2].partition("\n\n")[0]
     header, _, *rows = [line.split("|") for line in f"| Finding | Measured |{table}".splitlines()]
     index = [cell.strip() for cell in header].index(column)
-    return ["FAILS" if "**" in row[index] else "holds" for row in rows]
+    found = []
+    for row in rows:  # A finding's further figures have no name of their own.
+        found += ["holds"] * bool(row[1].strip())
+        if "**" in row[index]:
+            found[-1] = "FAILS"
+    return found
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("options", "column"), [(["--code"], "Seed 0"), ([], "`mini`")])
+@pytest.mark.parametrize(("options", "column"), [([], "Seed 0"), (["mini-0l", "mini-1l", "mini-2l"], "`mini`")])
 def test_the_bundled_models_give_their_recorded_verdicts(cli, options, column):
     code, out, _ = cli("reproduce", *options)
     assert verdicts(out) == recorded(column) and len(verdicts(out)) == 11
@@ -58,6 +64,16 @@ def test_the_code_models_are_seed_0_of_the_recipe():
         settings = {name: value for name, value in code_recipe.options(depth).items() if not name.endswith("_every")}
         assert {name: made[name] for name in settings} == settings
         assert (made["n_layers"], made["seed"], made["repeated_tokens"]) == (depth, 0, 0) and "earlier" not in made
+
+
+def test_the_command_with_no_path_follows_the_recipe_and_with_one_sees_text_alone(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(code_recipe, "PACKAGES", ("rich",))
+    for name, paths in (("none", []), ("one", [__file__])):
+        assert cli("train", *paths, "-o", tmp_path / name, "--steps", "1", "--layers", "1", "--device", "cpu")[0] == 0
+    none, one = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("none", "one"))
+    assert (none["architecture"]["d_vocab"], none["architecture"]["d_head"]) == (1024, 64)
+    assert none["training"]["single_pass"] and one["architecture"]["d_head"] == 16
+    assert not Checkpoint.options_of(tmp_path / "one")["curriculum"]
 
 
 def test_only_two_layers_induct_and_finish_names():

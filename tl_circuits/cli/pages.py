@@ -17,7 +17,7 @@ _MODEL_HELP = "A bundled model, a saved folder, or a TransformerLens name."
 
 
 def report(
-    model: Annotated[str, Argument(help=_MODEL_HELP)] = "mini-2l",
+    model: Annotated[str, Argument(help=_MODEL_HELP)] = "code-2l",
     output: Output = Path("circuits.html"),
     text: Annotated[Path | None, Option(help="Your own text: a file, folder or glob.")] = None,
     json: Json = None,

@@ -46,10 +46,10 @@ def _train_three(folder: Path, settings: dict[str, int], device: str | None) -> 
 
 def reproduce(
     models: Annotated[
-        list[str] | None, Argument(help="Models with zero, one and two layers.", show_default="the mini models")
+        list[str] | None, Argument(help="Models with zero, one and two layers.", show_default="the code models")
     ] = None,
     code: Annotated[
-        bool, Option("--code", help="Test the code models, which saw text alone and were not selected.")
+        bool, Option("--code", help="Test the code models, which saw text alone. This is the default.")
     ] = False,
     train: Annotated[
         Path | None, Option(help="Train three such models in this folder, or go on training them, and test those.")
@@ -58,7 +58,7 @@ def reproduce(
     steps: Annotated[
         int | None, Option(help="With --train, steps for each model.", show_default="the recipe's")
     ] = None,
-    text: Annotated[Path | None, Option(help="Text to measure on.", show_default="Python's standard library")] = None,
+    text: Annotated[Path | None, Option(help="Text to measure on.", show_default="unseen Python code")] = None,
     column: Column = None,
     split: Split = None,
     header: Header = None,
@@ -82,10 +82,16 @@ def reproduce(
         if text is not None:
             read_text(text, "code-0l", column, split, header, encoding)
         models = _train_three(train, settings, device)
-    family = "code" if code else "mini"
-    names = models or [f"{family}-{depth}l" for depth in _DEPTHS]
+    names = models or [f"code-{depth}l" for depth in _DEPTHS]
     loaded = [load_model(name, device, dtype) for name in names]
-    result = tlc.reproduce(loaded, corpus=read_text(text, loaded[0], column, split, header, encoding))
+    if text is None:
+        from tl_circuits.pages.default_text import default_text
+
+        corpus, name = default_text(loaded[0])
+        say(f"Measuring on {name}", error=True)
+    else:
+        corpus = read_text(text, loaded[0], column, split, header, encoding)
+    result = tlc.reproduce(loaded, corpus)
     say(repr(result))
     if not result:
         raise typer.Exit(1)

@@ -13,12 +13,14 @@ from tl_circuits.cli.common import Column, Device, Encoding, Header, Split, say,
 def train(
     context: typer.Context,
     paths: Annotated[
-        list[Path] | None, Argument(help="Files, folders or globs.", show_default="Python's standard library")
+        list[Path] | None, Argument(help="Files, folders or globs.", show_default="the code recipe's text")
     ] = None,
     output: Annotated[Path, Option("--output", "-o", help="The folder for the run and the model.")] = Path("model"),
     recipe: Annotated[
         str | None,
-        Option(help="code: text alone, by default the installed dependencies' source. It changes the defaults below."),
+        Option(
+            help="code: the code models' settings, in place of the defaults below.", show_default="code, with no path"
+        ),
     ] = None,
     column: Column = None,
     split: Split = None,
@@ -39,7 +41,7 @@ def train(
     steps: Annotated[int | None, Option(show_default="1950")] = None,
     batch_size: Annotated[int | None, Option(help="Rows a step, over all processes.", show_default="16")] = None,
     learning_rate: Annotated[float | None, Option(show_default="0.003")] = None,
-    curriculum: Annotated[bool | None, Option(help="Mix in repeated random tokens.", show_default="on")] = None,
+    curriculum: Annotated[bool | None, Option(help="Mix in repeated random tokens.", show_default="off")] = None,
     single_pass: Annotated[bool | None, Option(help="Never see the same text twice.", show_default="off")] = None,
     seed: Annotated[int | None, Option(show_default="0")] = None,
     measure_every: Annotated[int | None, Option(help="Steps between measurements.", show_default="100")] = None,

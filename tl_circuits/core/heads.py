@@ -100,5 +100,5 @@ class HeadGrid:
             layers = "layer" if count == 1 else "layers"
             raise CircuitsError(
                 f"{analysis} needs a model with at least {count} attention {layers}, "
-                f"and this one has {self.n_layers}. Try 'mini-{count}l'."
+                f"and this one has {self.n_layers}. Try 'code-{count}l'."
             )

@@ -82,6 +82,6 @@ def read_linear(model: Model, analysis: str) -> View:
     if View(model).has_mlps:
         raise CircuitsError(
             f"{analysis} needs an attention-only model: MLPs are not linear, so the logits are not a sum "
-            "over paths of heads. Try 'mini-2l', or use expand_logits, trace and patch, which work with MLPs."
+            "over paths of heads. Try 'code-2l', or use expand_logits, trace and patch, which work with MLPs."
         )
     return read(model, *EVERY_PART)

@@ -19,7 +19,7 @@ from tl_circuits.results.tables import columns_of
 
 _SELECTED = (
     "The mini models were selected because they show these findings, and were trained on some repeated random tokens, "
-    "so they only illustrate the paper. For a test of it, run: tl-circuits reproduce --code"
+    "so they only illustrate the paper. For a test of it, run: tl-circuits reproduce"
 )
 
 

@@ -71,6 +71,8 @@ def _stored(path: Path, given: Options) -> Options:
         job = json.loads(path.read_bytes())
         check_version(job["format_version"], FORMAT_VERSION, path)
         options = dict(job["options"])
+        if job["format_version"] < 3:  # The curriculum was then the default.
+            options.setdefault("curriculum", True)
         _tokenizer(job)
         _files(job)
     except CircuitsError:
@@ -98,6 +100,8 @@ def started_with(path: Path) -> Options | None:
 
 def _with_recipe(given: Options) -> Options:
     """A job keeps the recipe's settings themselves, so that it resumes even if a later release changes them."""
+    if "corpus" not in given:
+        given = {"recipe": "code"} | given
     if "recipe" not in given:
         return given
     check_choice("recipe", given["recipe"], ("code",))
