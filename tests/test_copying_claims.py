@@ -5,6 +5,7 @@ import torch
 from models import zero_model
 
 import tl_circuits as tlc
+from tl_circuits.weights.copying import copies
 
 
 def one_head(ov):
@@ -29,3 +30,8 @@ def test_a_head_that_raises_other_tokens_more_is_not_said_to_copy(later_tokens, 
     assert f": {n_copying} of 1. By the eigenvalues alone, it would be 1." in sentence
     explained = " ".join(tlc.explain(model, prompt, target=3).findings)
     assert "mostly positive" in explained and "copies" not in explained
+
+
+def test_heads_that_are_known_to_copy_are_said_to(mini_2l, circuit):
+    scores = tlc.copying_scores(mini_2l, [*circuit.heads, *circuit.previous_token_heads], max_sources=512).df
+    assert set(scores["head"][copies(scores)]) == set(map(str, circuit.heads))

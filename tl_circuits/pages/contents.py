@@ -57,7 +57,8 @@ SECTIONS: dict[str, list[Part]] = {
         Part(
             "copying_scores",
             "The grey band is what random weights give. A head near 1 need not copy, so the table has the shares of "
-            "tokens whose own logit is raised, first, in the top five, and in the bottom five.",
+            "tokens whose own logit is raised, first, in the top five, and in the bottom five. A head is said to "
+            "copy if its positivity is over 0.7, and over a quarter of tokens are in their own top five.",
             ("figure", "table"),
         ),
     ],

@@ -49,8 +49,8 @@ def _induction(circuit: InductionCircuit) -> Iterator[Finding]:
 def _copying(scores: CopyingScores) -> Iterator[Finding]:
     heads = scores.df
     yield Finding(
-        f"Heads that copy, with positive OV eigenvalues and most tokens among the five that they raise most: "
-        f"{copies(heads).sum()} of {len(heads)}. By the eigenvalues alone, it would be {is_positive(heads).sum()}.",
+        f"Heads that copy, judged token by token: {copies(heads).sum()} of {len(heads)}. "
+        f"By the eigenvalues alone, it would be {is_positive(heads).sum()}.",
         "copying-scores-part",
     )
 
@@ -76,8 +76,8 @@ def _skip_trigrams(table: SkipTrigrams) -> Iterator[Finding]:
     if isinstance(table, PricedSkipTrigrams) and len(table.df):
         best = shown_rows(table).iloc[0]
         yield Finding(
-            f"The skip-trigram that saves most is {best['head']}'s {best['source']} … {best['destination']} → "
-            f"{best['out']}, with {best['loss_effect']:.1e} nats a token.",
+            f"The skip-trigram that saves most is {best['head']}'s [{best['source']}] … [{best['destination']}] → "
+            f"[{best['out']}], with {best['loss_effect']:.1e} nats a token.",
             "skip-trigrams-part",
         )
 

@@ -41,8 +41,12 @@ def is_positive(scores: pd.DataFrame) -> pd.Series:
 
 
 def copies(scores: pd.DataFrame) -> pd.Series:
-    """Which rows of `copying_scores` a summary may call copying. GPT-2's L9H1 is positive, and maps May to June."""
-    return is_positive(scores) & (scores["top_k"] > 0.5)
+    """Which rows of `copying_scores` a summary may call copying.
+
+    The bar lies between GPT-2's L9H1, at 0.07, which maps May to June, and the narrow induction heads of `mini-2l`,
+    at 0.48, which do copy.
+    """
+    return is_positive(scores) & (scores["top_k"] > 0.25)
 
 
 class _Circuit(NamedTuple):

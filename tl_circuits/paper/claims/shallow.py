@@ -92,7 +92,7 @@ def one_layer(model: Model, corpus: Corpus) -> Iterator[Finding]:
     yield Finding(
         claim="Most one-layer heads copy",
         paper="10 of 12, by eigenvalues",
-        bar=f"over half have positivity above {MOSTLY_POSITIVE}, and put most tokens in their own top five",
+        bar=f"over half have positivity above {MOSTLY_POSITIVE}, and a quarter of tokens in their own top five",
         ours=_copying_heads(model),
         control_name="untrained",
         control=_copying_heads(untrained),
