@@ -27,11 +27,12 @@ DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sun
 @pytest.mark.contract
 def test_relation_scores_equal_the_dense_circuit(host):
     model = random_model(host=host, n_key_value_heads=2, d_vocab_out=30)
-    pairs, named, d = [(1, 2), (2, 3), (3, 3), (35, 7), (1, 7)], [1, 2, 3, 7], Dense(model)
+    named, d = [1, 2, 3, 7], Dense(model)
+    pairs = [(1, 2), (2, 3), (3, 3), (1, 7), *((unpredicted, named[unpredicted % 4]) for unpredicted in range(30, 37))]
     expected = torch.zeros(2, 4, dtype=torch.float64)
     for head in torch.cartesian_prod(torch.arange(2), torch.arange(4)).tolist():
         ov = d.X @ d.OV(head) @ d.U
-        expected[tuple(head)] = sum(named[ov[a, named].argmax()] == b for a, b in pairs) / 5
+        expected[tuple(head)] = sum(named[ov[a, named].argmax()] == b for a, b in pairs) / len(pairs)
     close(tlc.relation_scores(model, pairs).tensor, expected)
     close(tlc.relation_scores(model, torch.tensor(pairs)).tensor, expected)
     assert len(expected.unique()) > 2
