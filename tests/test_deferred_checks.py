@@ -6,15 +6,15 @@ import torch
 from models import close, differ, random_model, random_tokens
 from test_device import FEW_HEADS, MANY_HEADS, check_no_growth, checked_model, small_tiles
 from test_engine import MLPS
-
-import tl_circuits as tlc
 from tl_circuits.circuits.faithfulness import Pairs
-from tl_circuits.model.parts.attention import Attention
-from tl_circuits.model.support import read
 from tl_circuits.passes.measures import Answer
 from tl_circuits.passes.pairs import read_pairs
 from tl_circuits.passes.replay import Replay
 from tl_circuits.passes.shortcut import Shortcut
+
+import tl_circuits as tlc
+from tl_circuits.model.parts.attention import Attention
+from tl_circuits.model.support import read
 
 HELD_PATTERNS = "tl_circuits.paths.frozen._HELD_PATTERNS"
 

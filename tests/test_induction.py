@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 from models import SHAPE, close, random_model, token_losses, wired_induction
+from tl_circuits.model.token_matrix import token_matrix_held
 
 import tl_circuits as tlc
 from tl_circuits.model.embedding import Embedding
-from tl_circuits.model.token_matrix import token_matrix_held
 from tl_circuits.model.tokenizer import BUNDLED
 from tl_circuits.model.view import View
 from tl_circuits.paper.screening import leading_heads

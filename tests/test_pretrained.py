@@ -8,12 +8,12 @@ import pytest
 import torch
 from models import MAJOR, close, own_logits, random_tokens, skip_if_offline, token_losses
 from tasks import PUBLISHED_HEADS, indirect_object
+from tl_circuits.passes.replay import Replay
 
 import tl_circuits as tlc
 from tl_circuits.inputs.batch import Batch
 from tl_circuits.model.frequencies import frequencies
 from tl_circuits.model.view import View
-from tl_circuits.passes.replay import Replay
 
 GPT2, PYTHIA, SMOL = FAMILIES = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 INDUCTION = [(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)]

@@ -2,14 +2,16 @@
 
 from tl_circuits.circuits.ablation import Ablation, ablate, ablate_edge, ablate_except
 from tl_circuits.circuits.patching import patch
-from tl_circuits.circuits.search import find_circuit
+from tl_circuits.circuits.search.evaluation import evaluate
+from tl_circuits.circuits.search.finding import find_circuit
 from tl_circuits.circuits.sweep import ablation_sweep
-from tl_circuits.circuits.trace import trace
+from tl_circuits.circuits.tracing.trace import trace
 from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.graph import Edge, Mlp, Node, Path
+from tl_circuits.core.graph import Edge, Mlp, Neuron, Node, Path
 from tl_circuits.core.heads import Head
 from tl_circuits.inputs.corpora.reading import read_corpus
+from tl_circuits.inputs.scrambling import scrambled
 from tl_circuits.model.build import attn_only, attn_only_config
 from tl_circuits.model.library import CircuitMatrix, Model
 from tl_circuits.model.loading import load
@@ -32,8 +34,10 @@ from tl_circuits.paths.logits import expand_logits, term_sources
 from tl_circuits.plots.style import Figure
 from tl_circuits.results.attention import AttentionView
 from tl_circuits.results.base import Result
+from tl_circuits.results.circuit import Circuit, Curve, Evaluation
+from tl_circuits.results.circuit_files import load_circuit
 from tl_circuits.results.circuit_table import CircuitTable
-from tl_circuits.results.effects import NodeEffects, Patching
+from tl_circuits.results.effects import Flow, NodeEffects, Patching, UnitEffects
 from tl_circuits.results.expansion import Expansion
 from tl_circuits.results.findings import (
     InContextScore,
@@ -42,11 +46,12 @@ from tl_circuits.results.findings import (
     ResidualSubspaces,
     TermImportance,
 )
-from tl_circuits.results.graphs import Circuit, Curve, Graph, NeuronEffects, PathEffects
+from tl_circuits.results.graphs import Graph, NeuronEffects, PathEffects
 from tl_circuits.results.history import History
 from tl_circuits.results.reproduction import Reproduction
 from tl_circuits.results.scores import Composition, PositionPreferences, Scores, TokenPairs
 from tl_circuits.results.spectrum import Spectrum
+from tl_circuits.results.spreadsheet import read_csv
 from tl_circuits.results.tables import Bigrams, CopyingScores, SkipTrigramBugs, SkipTrigrams, Table
 from tl_circuits.results.tracked import Tracked
 from tl_circuits.training.tracking import track
@@ -74,8 +79,10 @@ __all__ = [
     "Corpus",
     "Curve",
     "Edge",
+    "Evaluation",
     "Expansion",
     "Figure",
+    "Flow",
     "Graph",
     "Head",
     "History",
@@ -83,6 +90,7 @@ __all__ = [
     "InductionCircuit",
     "Mlp",
     "Model",
+    "Neuron",
     "NeuronEffects",
     "Node",
     "NodeEffects",
@@ -103,6 +111,7 @@ __all__ = [
     "TermImportance",
     "TokenPairs",
     "Tracked",
+    "UnitEffects",
     "ablate",
     "ablate_edge",
     "ablate_except",
@@ -115,6 +124,7 @@ __all__ = [
     "composition",
     "composition_importance",
     "copying_scores",
+    "evaluate",
     "expand_attention",
     "expand_logits",
     "explain",
@@ -123,6 +133,7 @@ __all__ = [
     "in_context_score",
     "induction_circuit",
     "load",
+    "load_circuit",
     "ov_circuit",
     "ov_eigenvalues",
     "ov_eigenvectors",
@@ -132,12 +143,14 @@ __all__ = [
     "qk_circuit",
     "qk_eigenvalues",
     "read_corpus",
+    "read_csv",
     "relation_scores",
     "repeated_tokens",
     "report",
     "reproduce",
     "residual_subspaces",
     "save",
+    "scrambled",
     "skip_trigram_bugs",
     "skip_trigrams",
     "table_fidelity",

@@ -1,36 +1,49 @@
 """Activation patching and path patching: what is lost when a node writes what it wrote on another input."""
 
+from typing import Any
+
+import torch
+
+from tl_circuits.circuits.naming import Groups, named_groups
+from tl_circuits.circuits.neurons import described_on
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.graph import Node, NodesLike, Reader
-from tl_circuits.core.vocabulary import TokensLike
-from tl_circuits.inputs.positions import Positions, mask_for_batch
+from tl_circuits.core.graph import Added, Neuron, Node, NodesLike, Reader
+from tl_circuits.inputs.answers import Answers
+from tl_circuits.inputs.metrics import Metric
+from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
+from tl_circuits.inputs.spans import Spans
+from tl_circuits.inputs.task import Task
 from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.library import Model
-from tl_circuits.model.support import read
+from tl_circuits.model.support import read, require
 from tl_circuits.model.view import View
-from tl_circuits.passes.changes import Change, Kind
-from tl_circuits.passes.edges import require_edges
-from tl_circuits.passes.labels import longest_row
-from tl_circuits.passes.measures import Metric, chosen_measure
-from tl_circuits.passes.pairs import read_pairs
-from tl_circuits.passes.replacements import Replacement
+from tl_circuits.passes.changes import Kind, changes_to
 from tl_circuits.passes.sweeper import Case, Sweeper
-from tl_circuits.results.effects import Patching, node_axis, position_axis
+from tl_circuits.results.effects import Patching, node_axis
 
 
-def _patched_nodes(view: View, names: NodesLike | None, readers: tuple[Reader, ...]) -> list[Node]:
+def _patched(view: View, names: Any, readers: tuple[Reader, ...]) -> dict[str, list[Node]]:
     wiring = view.wiring
     if names is None:
-        heads_and_mlps = wiring.writers()[1:]
-        nodes = [node for node in heads_and_mlps if wiring.feeds_all(node, readers)]
-    else:
-        nodes = wiring.sources(names)
-    if not nodes:
+        names = [node for node in wiring.writers[1:] if wiring.feeds_all(node, readers) and not isinstance(node, Added)]
+    groups = named_groups(view, names)
+    if not groups:
         raise CircuitsError("There is no head or MLP to patch. Name nodes, such as 'embed', that come before into=.")
-    for reader in readers:
-        wiring.check_feeds(max(nodes, key=wiring.depth), reader.node)
-    return nodes
+    if readers:
+        require(view, "edges")
+        latest = max(wiring.sources([node for group in groups.values() for node in group]), key=wiring.depth)
+        for reader in readers:
+            wiring.check_feeds(latest, reader.node)
+    return groups
+
+
+def _meanings(task: Task, groups: dict[str, list[Node]]) -> dict[str, list[str]]:
+    """For any single neurons, the tokens that each fires on and writes."""
+    neurons = {name: group[0] for name, group in groups.items() if len(group) == 1 and isinstance(group[0], Neuron)}
+    columns = described_on(task, list(neurons.values())) if neurons else {}
+    by_name = {column: dict(zip(neurons, texts, strict=True)) for column, texts in columns.items()}
+    return {column: [texts.get(name, "") for name in groups] for column, texts in by_name.items()}
 
 
 @analysis
@@ -39,14 +52,15 @@ def patch(
     clean: Input,
     corrupt: Input,
     *,
-    target: TokensLike | None = None,
-    versus: TokensLike | None = None,
+    target: Answers | None = None,
+    versus: Answers | None = None,
     metric: Metric | None = None,
-    nodes: NodesLike | None = None,
+    nodes: NodesLike | Groups | None = None,
     into: NodesLike | None = None,
     kind: Kind | None = None,
     positions: Positions | None = None,
     by_position: bool = False,
+    spans: Spans | None = None,
     freeze_scale: bool = False,
 ) -> Patching:
     """Which heads and MLPs carry the difference between two prompts: what is lost when each is patched.
@@ -57,20 +71,24 @@ def patch(
 
     Args:
         model: A TransformerLens model.
-        clean: Prompts on which the model shows the behaviour: text, a list of texts, or token ids.
-        corrupt: The same prompts with the cause of the behaviour changed. Rows pair up, with equal lengths in each
-            pair. One row may stand for all.
-        target: The token whose logit is measured, at each row's last real position: one, or one for each row.
-        versus: A token whose logit is subtracted, given in the same way.
-        metric: In place of `target`, a function of `(logits, tokens)` that gives one number for each row. `tokens` are
-            always the clean ones. In the logits, a row's padding repeats its last real position. A metric with a
-            third argument is also given the mask of real tokens.
-        nodes: What to patch, one at a time, which may include `"embed"`. By default every head and MLP, or those
-            before `into`.
+        clean: Prompts on which the model shows the behaviour: texts, chats or token ids.
+        corrupt: The same prompts with the cause of the behaviour changed, such as `scrambled` gives. Rows pair up,
+            with equal lengths in each pair, and one row on either side may stand for all.
+        target: The answer whose log-probability is measured after each prompt: one, or one for each row. It may be
+            text of several tokens.
+        versus: A rival answer whose log-probability is subtracted. For single tokens that is the logit difference.
+        metric: In place of `target`, `"kl"` for minus the KL divergence from the clean run's prediction, or a function
+            of `(logits, tokens)` that gives one number for each row. It always sees every row, and the clean tokens.
+            `logits[:, -1]` is each row's last real position. A third argument is given the mask of real tokens.
+        nodes: What to patch, one at a time: heads, MLPs, `"embed"`, neurons such as `"L9N2416"`, or hook points such
+            as `"blocks.*.hook_resid_pre"`. A mapping names groups that are patched together. By default it is every
+            head and MLP, or those before `into`.
         into: The head, MLP or `"logits"` that alone sees the change, or several.
         kind: If `into` is a head, which of its inputs: `"Q"`, `"K"` or `"V"`.
-        positions: Where to patch, as indices, a slice or a mask. They count within each row, so -1 is each row's last.
-        by_position: Whether to patch each position alone.
+        positions: Where to patch, as indices, a slice, a mask or text. They count within each row, so -1 is its last.
+        by_position: Whether to patch each position alone. Rows of unequal length line up at their ends.
+        spans: Names for positions, as in `{"subject": "Louvre"}`, with one text or one for each row. Each of these,
+            `"last"` and `"other"` is then patched alone.
         freeze_scale: With `into`, whether that reader's norm goes on dividing by the same scale.
 
     Returns:
@@ -85,48 +103,39 @@ def patch(
         >>> keys.top(1)["node"].tolist()  # The induction head's keys read the previous-token head.
         ['L0H1']
     """
-    view = read(model, "heads")
+    view = read(model, "nodes")
     view.heads.need_layers(1, "patch")
     if kind is not None and into is None:
         raise CircuitsError("kind= needs into=, the head whose queries, keys or values see the change.")
+    if corrupt is None:
+        raise CircuitsError("patch needs corrupt prompts. scrambled(model, clean) makes some.")
     readers = () if into is None else tuple(view.wiring.targets(into, kind))
-    chosen = _patched_nodes(view, nodes, readers)
-    if readers:
-        require_edges(view, readers)
-    clean_rows, corrupt_rows = read_pairs(view, clean, corrupt)
-    measure = chosen_measure(view, clean_rows, target, versus, metric)
-    covered = mask_for_batch(positions, clean_rows)
-    if not covered.any():
-        raise CircuitsError("positions holds no real token, so there is nothing to patch.")
+    groups = _patched(view, nodes, readers)
+    task = Task.of(view, clean, corrupt, target, versus, metric, positions=positions, spans=spans)
 
-    changes = [Change((node,), readers or None, freeze_scale=freeze_scale) for node in chosen]
-    axes, shape = [node_axis(view.wiring, chosen)], [len(chosen)]
-    if by_position:
-        places = covered.any(0).nonzero()[:, 0].tolist()
-        cases = [Case([change], place) for change in changes for place in places]
-        axes.append(position_axis(places))
-        shape.append(len(places))
-    else:
-        cases = [Case([change]) for change in changes]
-    swept = Sweeper(measure, corrupt_rows, covered, source_feels_hooks=True).sweep(cases, "Patching")
+    axes, texts = [_meanings(task, groups) | node_axis(view.wiring, groups)], []
+    places: list[Any] = [None]
+    if by_position or spans is not None:
+        has_tokens = torch.unique(task.groups.of_token[task.covered]).tolist()
+        places = has_tokens if positions is not None else list(range(len(task.groups.labels)))
+        axes.append({"position": [task.groups.labels[place] for place in places]})
+        texts = [task.groups.texts[place] for place in places]
+    changes = [changes_to(view, group, readers, freeze_scale=freeze_scale) for group in groups.values()]
+    swept = Sweeper(task).sweep([Case(change, place) for change in changes for place in places], "Patching")
     lost = 0 - swept.changes  # Negating would print no effect as -0.0.
-    # A metric is still given the clean tokens here, since they name the answer.
-    on_corrupt = Sweeper(measure, Replacement(), inputs=corrupt_rows).sweep([], "Baseline").baseline
 
-    title = "Patching each node"
-    if readers:
-        title += f" into {', '.join(map(str, readers))}"
+    shape, measure = (len(groups), len(places))[: len(axes)], task.measure
     return Patching(
-        title=title,
+        title="Patching each node" + (f" into {', '.join(map(str, readers))}" if readers else ""),
         tensor=view.take(lost).view(shape),
         clean=swept.baseline,
-        corrupt=on_corrupt,
-        conventions={"effect": "clean minus patched", "measure": measure.unit, "pairs": len(clean_rows)},
-        notes=tuple(dict.fromkeys(clean_rows.notes + corrupt_rows.notes + measure.notes)),
+        corrupt=swept.corrupt,
+        conventions={"effect": "clean minus patched", "measure": measure.name, "pairs": len(task)},
+        notes=task.notes,
         _axes=tuple(axes),
         _value="effect",
-        _unit=f"{measure.unit} lost",
-        _extras={"standard_error": view.take(swept.change_errors).view(shape)},
-        _nodes=tuple(chosen),
-        _first_row=longest_row(view, clean_rows),
+        _unit=f"{measure.name} lost",
+        _quantity=measure.identity,
+        _extras={"standard_error": view.take(swept.errors).view(shape)},
+        _texts=texts,
     )

@@ -11,27 +11,27 @@ from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import NodesLike, Reader
 from tl_circuits.core.heads import Head, HeadsLike
 from tl_circuits.core.vocabulary import Token
-from tl_circuits.inputs.batch import Batch
-from tl_circuits.inputs.positions import Positions, mask_for_batch
+from tl_circuits.inputs.measures import Loss
+from tl_circuits.inputs.metrics import Metric
+from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.scored import Scored, scored_predictions
+from tl_circuits.inputs.task import Task, chosen_measure, paired_with
 from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.library import ActivationCache, Model
-from tl_circuits.model.support import read
+from tl_circuits.model.support import read, require
 from tl_circuits.model.view import View
-from tl_circuits.passes.changes import Change, Kind
-from tl_circuits.passes.edges import require_edges
-from tl_circuits.passes.measures import Loss, Metric, UsersMetric
-from tl_circuits.passes.pairs import paired_with
+from tl_circuits.passes.changes import Kind, changes_to
 from tl_circuits.passes.probes import copies, run_or_probe
-from tl_circuits.passes.replacements import Mode, Replacement, check_mode, sites_of
+from tl_circuits.passes.replacements import Means, Mode, Source, Zeros, check_mode
 from tl_circuits.passes.runs import Run
 from tl_circuits.passes.sweeper import Case, Sweeper
 from tl_circuits.results.scores import Scores, head_axis
 
 
 def _ablated_heads(view: View, names: HeadsLike | None, readers: tuple[Reader, ...]) -> list[Head]:
-    heads = [head for head in view.heads.many(names) if view.wiring.feeds_all(head, readers)]
+    named = view.wiring.nodes(None if names is None else view.heads.many(names))
+    heads = [head for head in named if isinstance(head, Head) and view.wiring.feeds_all(head, readers)]
     if not heads:
         raise CircuitsError("There is no head to ablate. Name heads in layers before any target's.")
     return heads
@@ -47,14 +47,12 @@ def _scored(run: Run, is_second_copy: bool, metric: Metric | None, loss_position
     return scored_predictions(run.view, run.batch, loss_positions, "loss_positions")
 
 
-def _source(run: Run, heads: list[Head], mode: Mode, reference: Input | None) -> Replacement | Batch:
-    """What takes each head's place, or the rows to take that from."""
-    if mode == "zero":
-        return Replacement.zero(run.view, sites_of(heads))
-    other = run if reference is None else Run.of(run.view, reference)
-    if mode == "mean":
-        return Replacement.mean(other, sites_of(heads))
-    return paired_with(run.batch, other.batch, ("the input", "the reference"), may_be_longer=True)
+def _source(run: Run, heads: list[Head], mode: Mode, reference: Input | None) -> Source | None:
+    """What takes each head's place, unless it is resampled."""
+    if mode != "mean":
+        return Zeros() if mode == "zero" else None
+    over = run if reference is None else Run.of(run.view, reference)
+    return Means.of(over, run.view.sites(heads), by_position=reference is not None)
 
 
 def _on_grid(view: View, heads: list[Head], values: Float[Tensor, " head"]) -> Float[Tensor, "layer head"]:
@@ -94,10 +92,10 @@ def ablation_sweep(
         mode: What takes a head's place, as in `ablate`: its `"mean"`, what it writes on `reference` (`"resample"`),
             or `"zero"`.
         reference: The input to resample from, or to average over. The mean is by default over `input`.
-        metric: In place of the loss, a function of `(logits, tokens)`. One number for each row gives standard errors.
+        metric: In place of the loss, `"kl"` or a function of `(logits, tokens)`, as in `patch`.
         target: A head, an MLP or `"logits"`. Then only each head's edge into it is cut.
         kind: If `target` is a head, which of its inputs: `"Q"`, `"K"` or `"V"`.
-        positions: Where to ablate, as indices, a slice or a mask. They count within each row.
+        positions: Where to ablate, as indices, a slice, a mask or text. They count within each row.
         loss_positions: Those whose next-token prediction counts. With an `input`, by default all do, or those that a
             toy model was trained on.
         start_token: The token that opens the default input, if not the model's own.
@@ -115,7 +113,7 @@ def ablation_sweep(
         >>> sorted(sweep.top(3)["head"])  # The previous-token head, and the two induction heads.
         ['L0H1', 'L1H0', 'L1H7']
     """
-    view = read(model, "heads").starting_with(start_token)
+    view = read(model, "nodes").starting_with(start_token)
     view.heads.need_layers(1, "ablation_sweep")
     check_mode(mode, reference)
     if kind is not None and target is None:
@@ -127,15 +125,22 @@ def ablation_sweep(
     readers = () if target is None else tuple(view.wiring.targets(target, kind))
     chosen = _ablated_heads(view, heads, readers)
     if readers:
-        require_edges(view, readers)
+        require(view, "edges")
 
     run = run_or_probe(view, input, cache, seed=seed, min_length=2 if metric is None else 1)
     is_second_copy = input is None and loss_positions is None
     scored = _scored(run, is_second_copy, metric, loss_positions)
-    measure = Loss(view, run.batch, scored.mask) if metric is None else UsersMetric(view, run.batch, metric)
-    covered = mask_for_batch(positions, run.batch)
-    cases = [Case([Change((head,), readers or None, freeze_scale=True)]) for head in chosen]
-    swept = Sweeper(measure, _source(run, chosen, mode, reference), covered).sweep(cases, "Ablating heads")
+    rows = others = run.entire
+    if mode == "resample":
+        others = paired_with(
+            view, rows, Run.of(view, reference).batch, ("the input", "the reference"), may_be_longer=True
+        )
+    measure = Loss(rows, scored.mask) if metric is None else chosen_measure(view, rows, None, None, metric)
+    task = Task(view, rows, others, measure, positions)
+    cases = [Case(changes_to(view, [head], readers, freeze_scale=True)) for head in chosen]
+    swept = Sweeper(task, _source(run, chosen, mode, reference), corrupt_feels_hooks=False).sweep(
+        cases, "Ablating heads"
+    )
 
     ablated = f"edge into {list(readers)}" if readers else "head"
     conventions: dict[str, Any] = {"mode": mode, "unablated": round(swept.baseline, 4)} | scored.conventions
@@ -147,10 +152,11 @@ def ablation_sweep(
         title=f"{mode.capitalize()} ablation of each {ablated}",
         tensor=_on_grid(view, chosen, swept.changes),
         conventions=conventions,
-        notes=run.notes + scored.notes + measure.notes,
+        notes=task.notes + scored.notes,
         _axes=(head_axis(view.heads),),
         _value="change",
         _signed=True,
-        _unit="rise in loss (nats)" if metric is None else "change in the metric",
-        _extras={"standard_error": _on_grid(view, chosen, swept.change_errors)},
+        _unit="rise in loss (nats)" if metric is None else f"change in {measure.name}",
+        _quantity=measure.identity,
+        _extras={"standard_error": _on_grid(view, chosen, swept.errors)},
     )

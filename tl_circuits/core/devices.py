@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from tl_circuits.core.errors import CircuitsError, check_choice, check_count, first_line
+from tl_circuits.core.errors import CircuitsError, MemoryShortage, check_choice, check_count, first_line
 
 CPU = torch.device("cpu")
 
@@ -55,6 +55,12 @@ def tiles(count: int, width: int, device: torch.device) -> Iterator[slice]:
     return (slice(start, min(start + rows, count)) for start in range(0, count, rows))
 
 
+def pass_size(device: torch.device) -> tuple[int, int]:
+    """The fewest tokens that keep the device busy in a forward pass, and the most numbers that one should hold."""
+    tile = CPU_TILE if device.type == "cpu" else GPU_TILE
+    return tile // 2**15, 64 * tile
+
+
 def vocabulary_tiles(count: int, d_vocab: int, device: torch.device) -> list[slice]:
     """Tiles of rows of logits. With too few rows, a product would spend its time reading `W_U`."""
     return list(tiles(count, min(d_vocab, 2**14), device))
@@ -81,7 +87,7 @@ def check_fits(what: str, n_bytes: int, device: torch.device, remedy: str) -> No
     else:
         free = _free_memory()
     if n_bytes > free:
-        raise CircuitsError(
+        raise MemoryShortage(
             f"{what} needs about {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:,.1f} GB free. {remedy}"
         )
 

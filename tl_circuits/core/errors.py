@@ -22,6 +22,10 @@ class WriteError(CircuitsError, OSError):
     """The disk refused an output."""
 
 
+class MemoryShortage(CircuitsError):
+    """The request is sound, but too large for this device."""
+
+
 class CorpusWarning(UserWarning):
     """Something in a corpus was skipped or guessed. The corpus's `notes` say so too."""
 

@@ -1,10 +1,15 @@
-"""Means over tokens with standard errors, gathered a batch at a time."""
+"""Losses, and means over tokens with standard errors, gathered a batch at a time."""
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from tl_circuits.core.devices import CPU
+
+
+def token_losses(logits: Float[Tensor, "... vocab"], targets: Int[Tensor, "..."]) -> Float[Tensor, "..."]:
+    """Minus the log-probability of each target."""
+    return -logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
 
 
 class TokenMean:

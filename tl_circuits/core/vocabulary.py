@@ -12,6 +12,7 @@ from tl_circuits.core.errors import CircuitsError, is_integer
 Token = str | int
 TokensLike = Token | Iterable[Token]
 
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _START_ROLES = ("bos_token_id", "eos_token_id")
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
@@ -55,21 +56,24 @@ class Vocabulary:
         except CircuitsError as error:
             raise CircuitsError(f"start_token={token!r} can't be used. {error}") from None
 
-    def text(self, id: int) -> str:
-        """A token's text. Part of a UTF-8 character is written as `\\xe2`."""
+    def spelling(self, id: int) -> bytes:
+        """A token's UTF-8, which may be only part of a character."""
         if self.tokenizer is None:
-            return str(id)
+            return str(id).encode()
         piece = self.tokenizer.convert_ids_to_tokens(id) if id < self._n_known else None
         if piece is None:
-            return f"<unused {id}>"
+            return f"<unused {id}>".encode()
         text = self.tokenizer.decode([id], clean_up_tokenization_spaces=False)
-        if "\ufffd" in text:
-            if match := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
-                return f"\\x{match[1].lower()}"
-            if all(character in _BYTE_OF for character in piece):
-                return bytes(_BYTE_OF[c] for c in piece).decode("utf-8", "backslashreplace")
+        if (match := _BYTE_TOKEN.fullmatch(piece)) and text != piece:
+            return bytes.fromhex(match[1])
+        if "\ufffd" in text and all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
         # SentencePiece drops the first space when it decodes.
-        return piece.replace("▁", " ") if piece.startswith("▁") else text
+        return str(piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
+
+    def text(self, id: int) -> str:
+        """A token's text. Part of a UTF-8 character is written as `\\xe2`."""
+        return self.spelling(id).decode("utf-8", "backslashreplace")
 
     def texts(self, ids: Iterable[int]) -> list[str]:
         ids = [int(id) for id in ids]
@@ -117,13 +121,31 @@ class Vocabulary:
             )
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
+    def continuing(self, text: str) -> list[int]:
+        """The ids that this has in running text. At the start of a text, some tokenizers put a space before it."""
+        alone = self.encode(text)
+        if b"".join(map(self.spelling, alone)) == text.encode():
+            return alone
+        for before in ("\n", "0"):  # Neither is usually joined to what follows.
+            opening, both = self.encode(before), self.encode(before + text)
+            if both[: len(opening)] == opening and len(both) > len(opening):
+                return both[len(opening) :]
+        return alone
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """Tokens that mark something, such as the start of a text or of a turn, and spell nothing."""
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        named = getattr(self.tokenizer, "all_special_ids", ())
+        return frozenset([*named, *(id for id, token in added.items() if token.special)])
+
     def _look_up(self, token: str) -> int:
-        ids = self.encode(token)
+        ids = self.continuing(token)
         if len(ids) == 1 and self.text(ids[0]) == token:
             return self.id(ids[0])
         labels = self.texts(range(self.size))
-        if token in labels:
-            return labels.index(token)
+        if matches := [id for id, label in enumerate(labels) if label == token]:
+            return matches[-1]  # Any tokens that stand for raw bytes come first.
         near = difflib.get_close_matches(token, set(labels), n=5, cutoff=0.5)
         raise CircuitsError(
             f"{token!r} is not a single token: it splits into {len(ids)} tokens, {self.texts(ids)!r}. "

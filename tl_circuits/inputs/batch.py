@@ -1,10 +1,15 @@
 """Rows of token ids, padded on the right. Attention is causal, so padding never reaches a real token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tl_circuits.core.devices import CPU
+from tl_circuits.core.errors import CircuitsError
 
 
 @dataclass(frozen=True)
@@ -13,10 +18,26 @@ class Batch:
     real: Bool[Tensor, "batch seq"]  # False at padding.
     shifts: Int[Tensor, " batch"] | None = None  # How much padding each row had on its left, as the user gave it.
     notes: tuple[str, ...] = ()
+    doubt: str | None = None  # Why the ids alone can't say where each row ends, if they can't.
 
     @classmethod
     def unpadded(cls, tokens: Int[Tensor, "batch seq"]) -> "Batch":
         return cls(tokens, torch.ones_like(tokens, dtype=torch.bool))
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[Sequence[int]], padding: int) -> "Batch":
+        """On the CPU."""
+        ids = [torch.tensor(row, dtype=torch.long, device=CPU) for row in rows]
+        real = pad_sequence([torch.ones_like(row, dtype=torch.bool) for row in ids], batch_first=True)
+        return cls(pad_sequence(ids, batch_first=True, padding_value=padding), real)
+
+    def rows(self) -> list[list[int]]:
+        """Each row's real ids."""
+        return [row[:length] for row, length in zip(self.tokens.tolist(), self.lengths.tolist(), strict=True)]
+
+    def check_ends_are_known(self) -> None:
+        if self.doubt:
+            raise CircuitsError(self.doubt)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -26,7 +47,7 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         shifts = None if self.shifts is None else self.shifts.to(device)
-        return Batch(self.tokens.to(device), self.real.to(device), shifts, self.notes)
+        return Batch(self.tokens.to(device), self.real.to(device), shifts, self.notes, self.doubt)
 
     @property
     def length(self) -> int:

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from jaxtyping import Bool
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.inputs.batch import Batch
-from tl_circuits.inputs.positions import as_positions, mask_for_batch
+from tl_circuits.inputs.positions import as_positions, position_mask
 from tl_circuits.model.provenance import provenance
 from tl_circuits.model.view import View
 
@@ -37,15 +36,8 @@ def in_words(mask: Bool[Tensor, "batch seq"]) -> str:
     return f"{words}, varying by row" if (mask != mask[0]).any() else words
 
 
-def chosen_mask(positions: Any, batch: Batch) -> Bool[Tensor, "batch seq"]:
-    """The user's `positions` as a mask over the batch.
-
-    A mask of theirs may be one short, as a tensor of losses is, since the last position predicts nothing.
-    """
-    chosen = as_positions(positions)
-    if isinstance(chosen, Tensor) and chosen.shape[1] == batch.length - 1:
-        chosen = torch.nn.functional.pad(chosen, (0, 1))
-    mask = mask_for_batch(chosen, batch)
+def chosen_mask(view: View, batch: Batch, positions: Any, option: str = "positions") -> Bool[Tensor, "batch seq"]:
+    mask = position_mask(positions, batch, view.vocabulary, option)
     if not mask.any():
         raise CircuitsError("The chosen positions hold no token of this input. Name at least one that it has.")
     return mask
@@ -85,7 +77,7 @@ def scored_predictions(view: View, batch: Batch, positions: Any, option: str = "
     notes: list[str] = []
     if positions is None:
         positions, notes = _trained_positions(view, batch, option)
-    mask = chosen_mask(positions, batch)[:, :-1] & batch.predicts
+    mask = chosen_mask(view, batch, positions, option)[:, :-1] & batch.predicts
     if not mask.any():
         raise CircuitsError(
             f"{option} holds no position that has a next token. Name the position before each answer: "

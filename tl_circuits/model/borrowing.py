@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from tl_circuits.core.arithmetic import despite_interrupts, plain_arithmetic
+from tl_circuits.model.hooks import every_module
 from tl_circuits.model.library import uncompiled_model
 
 _Arguments = ParamSpec("_Arguments")
@@ -21,7 +22,7 @@ _LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     """No dropout; every module gets its own mode back."""
-    training = [module for module in model.modules() if module.training]
+    training = [module for module in every_module(model) if module.training]
 
     def set_mode(mode: bool) -> None:
         for module in training:

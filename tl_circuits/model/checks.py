@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.model.hooks import hook_name
-from tl_circuits.model.parts.attention import Attention, Pattern
+from tl_circuits.model.parts.attention import Attention, HeadsOutput, Pattern
 from tl_circuits.model.parts.norms import Stream
 
 FLOAT32_ROUNDING = torch.finfo(torch.float32).eps
@@ -79,16 +79,6 @@ def vector_gap(
     return _worst(what, error, allowed, relative_error, real)
 
 
-def stream_gap(layer: int, ours: Stream, theirs: Stream, real: Real, largest_score: Tensor) -> Gap:
-    """Between two whole float32 passes, over which rounding has built up.
-
-    Some models' attention scores run to 100,000, and rounding those moves their patterns by a percent.
-    """
-    rounding = 250 * FLOAT32_ROUNDING
-    slack = theirs.norm(dim=-1) * (largest_score * FLOAT32_ROUNDING).clamp(max=0.01) / (8 * rounding)
-    return vector_gap(f"the stream after layer {layer}", ours, theirs, rounding, real, slack)
-
-
 def pattern_errors(
     attention: Attention, stream: Stream, theirs: Pattern, rounding: float
 ) -> tuple[Float[Tensor, "batch head seq"], Float[Tensor, "batch head seq"]]:
@@ -120,7 +110,9 @@ def pattern_gap(
     return _worst(f"layer {layer}'s attention pattern", excess, torch.zeros_like(excess), error.amax(1), real)
 
 
-def output_gap(layer: int, attention: Attention, z: Tensor, theirs: Stream, rounding: float, real: Real = None) -> Gap:
+def output_gap(
+    layer: int, attention: HeadsOutput, z: Tensor, theirs: Stream, rounding: float, real: Real = None
+) -> Gap:
     """`z` is what each head gathers, before `W_O`: [batch, head, seq, d_head]."""
     summed = attention.summed(z)
     summands = (z * attention.raw_W_O.norm(dim=-1)[:, None]).norm(dim=(1, 3))

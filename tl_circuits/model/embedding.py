@@ -9,11 +9,12 @@ from torch import Tensor
 
 from tl_circuits.core.devices import check_fits, tiles
 from tl_circuits.core.errors import CircuitsError, check_choice
-from tl_circuits.model.parts.block import FeedForward
+from tl_circuits.model.parts.mlp import FeedForward
 from tl_circuits.model.parts.norms import Stream
 from tl_circuits.model.support import require
-from tl_circuits.model.token_matrix import held_tile
 from tl_circuits.model.view import View
+
+_MOST_KEPT = 2**26  # Numbers: 268 MB in float32. Tiles beyond that are made afresh.
 
 
 class Embedding:
@@ -55,12 +56,16 @@ class Embedding:
         return self.view.first_norm.bare(stream)
 
     def rows(self, ids: Int[Tensor, "..."] | slice, layer: int) -> Float[Tensor, "... d_model"]:
-        def make() -> Stream:
+        """Passing the whole vocabulary through the first MLP is most of some analyses' cost, so its tiles are kept."""
+        if not (isinstance(ids, slice) and self.kind(layer) == "mlp0"):
             return self.seen(self.view.token_stream(ids), layer)
-
-        if isinstance(ids, slice) and self.kind(layer) == "mlp0":
-            return held_tile(self.view, ids, make)
-        return make()
+        kept, key = self.view.reading.kept.setdefault("token matrix", {}), (ids.start, ids.stop, self.view.device)
+        if key in kept:
+            return kept[key].clone()
+        rows = self.seen(self.view.token_stream(ids), layer)
+        if rows.numel() + sum(tile.numel() for tile in kept.values()) <= _MOST_KEPT:
+            kept[key] = rows.clone()
+        return rows
 
     def tiles(self) -> Iterator[slice]:
         return tiles(self.view.vocabulary.size, self.view.d_model, self.view.device)

@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 _ENCODERS = ("MaskedLM", "Bert")
-_POST_NORM = ("Olmo2", "Olmo3", "OpenAIGPT")
 
 
 def _kind(config: Any) -> str:
@@ -17,12 +16,6 @@ def _kind(config: Any) -> str:
 def is_encoder(config: Any) -> bool:
     classes = getattr(config, "architectures", None) or []
     return any(part in name for name in classes for part in _ENCODERS) or getattr(config, "is_encoder_decoder", False)
-
-
-def is_post_norm(architecture: str | None, config: Any) -> bool:
-    """Whether the layers read the stream without a norm, and normalise only afterwards."""
-    names = f"{architecture} {getattr(config, 'architectures', '')}"
-    return any(name in names for name in _POST_NORM) or getattr(config, "do_layer_norm_before", True) is False
 
 
 def score_divisor(config: Any, layer: int, d_head: int) -> float | None:

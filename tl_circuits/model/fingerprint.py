@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tl_circuits.model.hooks import every_module, has_pytorch_hooks
 from tl_circuits.model.library import Model
 
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -65,6 +66,7 @@ class Fingerprint:
         """Reading every weight takes longer than some analyses of the attention weights, which need only those."""
         settings = [_summary(vars(options), depth=3) for options in (model.cfg, config) if options is not None]
         settings.append(len(nn.modules.module._global_forward_hooks))
+        settings.append([id(module) for module in every_module(model) if has_pytorch_hooks(module)])
         sums: dict[str, Tensor] = {}
         device = model.W_E.device
         for path, module in model.named_modules():

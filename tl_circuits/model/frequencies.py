@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -13,6 +13,7 @@ from tl_circuits.core.corpus import Corpus, whole
 from tl_circuits.core.devices import CPU, generator, tiles
 from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.model.hooks import suspended
+from tl_circuits.model.library import Model
 from tl_circuits.model.parts.norms import centre
 from tl_circuits.model.provenance import provenance
 from tl_circuits.model.view import View
@@ -71,7 +72,10 @@ def frequencies(view: View, corpus: Corpus | None = None) -> Frequencies:
     elif counts is not None:
         origin = "counted in training"
     elif view.vocabulary.tokenizer is not None and view.vocabulary.size >= _LARGE_VOCABULARY:
-        counts, origin = _predicted(view), "estimated from the model's mean prediction on random tokens"
+        kept = view.reading.kept
+        if "mean prediction" not in kept:
+            kept["mean prediction"] = _predicted(view).to(CPU)
+        counts, origin = kept["mean prediction"], "estimated from the model's mean prediction on random tokens"
     else:
         counts, origin = trained, "taken as uniform"
     weights = counts.to(CPU).double() * trained
@@ -107,20 +111,20 @@ class TokenUse:
         return cls(trained_tokens(view), frequencies(view))
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Inside this, a seed gives the same random tokens for every such model, whatever its weights."""
-        earlier = _HELD.set(self)
+    def lent_to(self, model: Model) -> Iterator[None]:
+        """Inside this, a seed gives that model the same random tokens as this one, whatever its weights."""
         try:
+            _LENT[model] = self
             yield
         finally:
-            _HELD.reset(earlier)
+            _LENT.pop(model, None)
 
 
-_HELD: ContextVar[TokenUse | None] = ContextVar("token_use", default=None)
+_LENT: WeakKeyDictionary[Model, TokenUse] = WeakKeyDictionary()
 
 
 def _held_for(view: View) -> TokenUse | None:
-    held = _HELD.get()
+    held = _LENT.get(view.model)
     return held if held is not None and len(held.trained) == view.vocabulary.size else None
 
 

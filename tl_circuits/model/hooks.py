@@ -16,18 +16,26 @@ from tl_circuits.core.arithmetic import despite_interrupts
 from tl_circuits.core.errors import CircuitsError
 
 HookFunction = Callable[..., Tensor | None]
-Hook = tuple[str, HookFunction]
 Place = str | nn.Module  # A hook point's name, or a module whose input has no hook point.
+Hook = tuple[str, HookFunction]
 
 EMBED = "hook_embed"
 LOGITS = "logits"  # Not a hook point: the model's output, where a set of activations includes it.
 
+_INSIDE = dict.fromkeys(("q", "k", "v", "z", "pattern"), "attn.") | {"post": "mlp."}
+_LIBRARIES = ("transformers.", "transformer_lens.", "accelerate.")  # Each puts PyTorch hooks of its own on models.
 _EDITING = threading.RLock()
 
 
+class _Suspensions(threading.local):
+    count = 0  # How many `suspended` blocks this thread is inside.
+
+
+_SUSPENSIONS = _Suspensions()
+
+
 def hook_name(activation: str, layer: int) -> str:
-    inside = "attn." if activation in ("q", "k", "v", "z", "pattern") else ""
-    return f"blocks.{layer}.{inside}hook_{activation}"
+    return f"blocks.{layer}.{_INSIDE.get(activation, '')}hook_{activation}"
 
 
 class _UntilCopied:
@@ -39,11 +47,11 @@ class _UntilCopied:
 
 
 def in_this_thread(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A hook that other threads' passes don't feel."""
-    owner = threading.get_ident()
+    """A hook that neither other threads' passes feel, nor those made while hooks are `suspended`."""
+    owner = threading.get_ident(), _SUSPENSIONS.count
 
     def hook_function(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs) if threading.get_ident() == owner else None
+        return function(*args, **kwargs) if (threading.get_ident(), _SUSPENSIONS.count) == owner else None
 
     return hook_function
 
@@ -78,27 +86,47 @@ def call_all(steps: Sequence[Callable[[], None]]) -> None:
 
 
 @contextmanager
-def attached(model: Any, hooks: Sequence[Hook], *, every_thread: bool = False) -> Iterator[None]:
-    """Add hooks after the user's own, and remove only these."""
-    points, removers = model.hook_dict, []
+def attached(
+    points: Mapping[str, Any],
+    hooks: Iterable[tuple[Place, HookFunction]],
+    *,
+    first: bool = False,
+    every_thread: bool = False,
+) -> Iterator[None]:
+    """Add hooks after the user's own, or `first`, and remove only these. `points` is the model's `hook_dict`."""
+    removers = []
     try:
-        for name, function in hooks:
-            removers.append(attach(points, name, function if every_thread else in_this_thread(function), first=False))
+        for place, function in hooks:
+            removers.append(attach(points, place, function if every_thread else in_this_thread(function), first=first))
         yield
     finally:
         despite_interrupts(partial(call_all, removers))
 
 
-def has_hooks(model: Any) -> bool:
-    """Whether the model has any of TransformerLens's hooks, or any at all on its output."""
-    return any(vars(module).get("fwd_hooks") for module in model.modules()) or output_has_hooks(model)
+def every_module(model: nn.Module) -> list[nn.Module]:
+    """A bridge lists only the parts that it has wrapped. The model inside has more, such as the embedding's dropout."""
+    inside = vars(model).get("original_model")
+    return list(dict.fromkeys([*model.modules(), *(inside.modules() if isinstance(inside, nn.Module) else ())]))
+
+
+def has_pytorch_hooks(module: nn.Module) -> bool:
+    """Whether the user has put one on this module itself."""
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    functions = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    homes = (str(getattr(getattr(function, "func", function), "__module__", "")) for function in functions)
+    return any(not home.startswith(_LIBRARIES) for home in homes)
+
+
+def has_hooks(model: nn.Module) -> bool:
+    """Whether the user has any hook, TransformerLens's or PyTorch's, on this model or part of one."""
+    return any(vars(module).get("fwd_hooks") or has_pytorch_hooks(module) for module in every_module(model))
 
 
 def output_has_hooks(model: Any) -> bool:
-    """Whether any hook, TransformerLens's or PyTorch's own, comes between the last layer and the model's caller."""
+    """Whether any comes between the last layer and the model's caller."""
     parts = [getattr(model, "ln_final", None), model.unembed]
-    inside = [module for part in parts if part is not None for module in part.modules()]
-    return any(module._forward_hooks or module._forward_pre_hooks for module in inside) or bool(model._forward_hooks)
+    return any(has_hooks(part) for part in parts if part is not None) or has_pytorch_hooks(model)
 
 
 def _in_other_threads(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,7 +137,7 @@ def _in_other_threads(function: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def suspended(model: Any) -> Iterator[None]:
     """The bare model: our own probes must neither trigger the user's hooks nor feel them."""
-    saved = []
+    saved, count = [], _SUSPENSIONS.count
     for point in model.modules():
         for handle in vars(point).get("fwd_hooks", ()):
             functions, key = point._forward_hooks, handle.hook.id
@@ -117,11 +145,13 @@ def suspended(model: Any) -> Iterator[None]:
                 saved.append((functions, key, functions[key]))
 
     def restore() -> None:
+        _SUSPENSIONS.count = count
         for functions, key, function in saved:
             if key in functions:
                 functions[key] = function
 
     try:
+        _SUSPENSIONS.count = count + 1
         for functions, key, function in saved:
             functions[key] = _in_other_threads(function)
         yield
@@ -129,7 +159,7 @@ def suspended(model: Any) -> Iterator[None]:
         despite_interrupts(restore)
 
 
-class _Finished(BaseException):
+class Finished(BaseException):
     """Ends a forward pass early. Not an Exception, so that no model takes it for a failure."""
 
 
@@ -145,12 +175,12 @@ def record(
             # A later hook of the user's may edit the same tensor in place.
             seen[name] = keep(activation.clone() if is_hooked else activation)
             if len(seen) == len(wanted):
-                raise _Finished
+                raise Finished
 
         return name, note
 
     if wanted:
-        with attached(model, [keeper(name) for name in wanted - {LOGITS}]), suppress(_Finished):
+        with attached(model.hook_dict, [keeper(name) for name in wanted - {LOGITS}]), suppress(Finished):
             logits = run()
             if LOGITS in wanted:
                 seen[LOGITS] = keep(logits)

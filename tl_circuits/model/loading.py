@@ -1,6 +1,7 @@
 """Models by name."""
 
 import io
+import json
 import shlex
 import warnings
 from contextlib import redirect_stdout
@@ -14,6 +15,7 @@ from tl_circuits.core.devices import DtypeName, choose_device, choose_dtype
 from tl_circuits.core.errors import CircuitsError, first_line, is_integer
 from tl_circuits.model import families, library
 from tl_circuits.model.library import Model
+from tl_circuits.model.outside_code import nothing_run_unasked
 from tl_circuits.model.own_files import CHECKPOINT_FOLDER, JOB, WEIGHTS
 from tl_circuits.model.replacing import CONFIG, PENDING
 from tl_circuits.model.storage import open_saved
@@ -26,6 +28,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: DtypeName | torch.dtype | None = None,
     revision: str | int | None = None,
+    trust_remote_code: bool = False,
 ) -> Model:
     """Open a bundled model, a saved folder, or any model that TransformerLens loads.
 
@@ -39,6 +42,7 @@ def load(
             float32, or what it was saved in.
         revision: A branch, tag or commit on the Hugging Face Hub, such as Pythia's `"step1000"`, or the number of a
             published training step.
+        trust_remote_code: Whether a model that comes with code of its own may run it. Nothing is ever installed.
 
     Returns:
         An ordinary TransformerLens model: a `TransformerBridge`, or before version 4 usually a `HookedTransformer`.
@@ -67,12 +71,16 @@ def load(
     if path.is_file() or (_looks_local(name) and not path.is_dir()):
         raise CircuitsError(f"There is no model or folder named {str(name)!r}. {advice}")
     try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), nothing_run_unasked(trust_remote_code):
             warnings.filterwarnings("ignore", message=".*HookedTransformer.*deprecated")
-            return _pretrained(str(name), chosen, precision or torch.float32, revision)
+            return _pretrained(str(name), chosen, precision or _saved_dtype(path), revision, trust_remote_code)
     except Exception as error:  # The Hub's client alone has a dozen kinds.
         reason = first_line(error)[:200]
-        if revision is not None:
+        if "trust_remote_code" in str(error):
+            reason, advice = "It comes with code of its own.", "Read that, and then pass trust_remote_code=True."
+        elif isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in reason:
+            reason, advice = f"It does not fit in the memory of {chosen}.", "Try dtype='bfloat16', or another device."
+        elif revision is not None:
             advice = f"Check that it has the revision {revision!r}."
         raise CircuitsError(f"TransformerLens cannot load {str(name)!r}: {reason} {advice}") from error
 
@@ -136,8 +144,14 @@ def _is_hugging_face_folder(folder: Path) -> bool:
     return not (folder / WEIGHTS).exists() and config.is_file() and b'"model_type"' in config.read_bytes()
 
 
-def _pretrained(name: str, device: torch.device, dtype: torch.dtype, revision: str | int | None) -> Model:
-    options: dict[str, Any] = {"dtype": dtype}
+def _saved_dtype(folder: Path) -> torch.dtype:
+    """That of a Hugging Face folder. A model from the Hub is in float32."""
+    config = json.loads((folder / CONFIG).read_bytes()) if folder.is_dir() else {}
+    return choose_dtype(config.get("dtype") or config.get("torch_dtype") or "float32")
+
+
+def _pretrained(name: str, device: torch.device, dtype: torch.dtype, revision: str | int | None, trust: bool) -> Model:
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust}
     if isinstance(revision, str):
         options["revision"] = revision
     elif revision is not None:

@@ -3,16 +3,16 @@
 A half-precision model is run in float32 for this, since its own rounding could hide a misreading.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError, first_line
-from tl_circuits.model import families
+from tl_circuits.model.anatomy import part_outputs, read_layer
 from tl_circuits.model.checks import (
     FLOAT32_ROUNDING,
     Gap,
@@ -22,34 +22,46 @@ from tl_circuits.model.checks import (
     projection_gap,
     vector_gap,
 )
-from tl_circuits.model.hooks import LOGITS, attached, hook_name, suspended
+from tl_circuits.model.hooks import LOGITS, Place, attached, hook_name, suspended
 from tl_circuits.model.parts.attention import for_every_head
-from tl_circuits.model.view import View
+from tl_circuits.model.parts.norms import Norm
+from tl_circuits.model.view import Reading, View
 
-# "heads" is only that each head's pattern and `z` can be hooked. "mlp" is that we can compute each MLP's output,
-# if need be with the model's own module, and "neurons" that we can from its weights.
-Part = Literal["heads", "qk", "ov", "embed", "unembed", "mlp", "neurons"]
-PARTS: tuple[Part, ...] = ("heads", "qk", "ov", "embed", "unembed", "mlp", "neurons")
+# "nodes" is only that the stream can be hooked around each layer, and "heads" that each head's pattern and `z` can.
+# "edges" is that we know what each node adds to the stream, and through which norm each reads it. "mlp" is that we can
+# compute each MLP's output, if need be with the model's own module, and "neurons" that we can from its weights.
+Part = Literal["nodes", "heads", "edges", "qk", "ov", "embed", "unembed", "mlp", "neurons"]
+PARTS: tuple[Part, ...] = get_args(Part)
 
-_ACTIVATIONS = ("resid_pre", "q", "k", "v", "pattern", "z", "attn_out", "mlp_out", "resid_post")
+_ACTIVATIONS = ("resid_pre", "q", "k", "v", "pattern", "z", "attn_out", "post", "mlp_out", "resid_post")
 _OUTSIDE_THE_LAYERS = {"embed": "its embedding", "unembed": "its unembedding"}
 _UNREADABLE = (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError, StopIteration)
 
 
-class _Activations(dict[str, Tensor]):
-    def __missing__(self, name: str) -> Tensor:
+class _Activations(dict[Any, Tensor]):
+    def __missing__(self, name: Place) -> Tensor:
         raise AttributeError(f"it never fires {name}")
 
 
+def _places(view: View) -> Iterator[Place]:
+    for layer, block in enumerate(view.model.blocks):
+        yield from (hook_name(kind, layer) for kind in _ACTIVATIONS)
+        for hook in part_outputs(block, layer).values():
+            yield from (hook, hook.replace("hook_out", "hook_in"))
+        if "mlp" in block._modules:
+            yield view.adapter.mlp_input(layer)
+    yield view.adapter.unembedding_input()
+
+
 def _observe(view: View, tokens: Tensor) -> _Activations:
-    seen, points = _Activations(), view.model.hook_dict
+    seen = _Activations()
 
-    def keep(name: str, activation: Tensor, hook: object) -> None:
-        seen[name] = activation
+    def keep(place: Place, activation: Tensor, hook: object) -> None:
+        seen[place] = activation.clone()  # The model may go on to change it in place.
 
-    names = [hook_name(kind, layer) for layer in range(view.heads.n_layers) for kind in _ACTIVATIONS]
-    hooks = [(name, partial(keep, name)) for name in names if name in points]
-    with suspended(view.model), attached(view.model, hooks), view.in_float32():
+    places = {place for place in _places(view) if not isinstance(place, str) or place in view.points}
+    hooks = [(place, partial(keep, place)) for place in places]
+    with suspended(view.model), attached(view.points, hooks), view.in_float32():
         seen[LOGITS] = view.run(tokens)
     return _Activations({name: view.take(activation) for name, activation in seen.items()})
 
@@ -62,15 +74,45 @@ class _Probe:
         tokens[0, 0] = view.vocabulary.start
         self.view, self.tokens = view, tokens.to(view.device)
         self.seen = _observe(view, self.tokens)
+        self.layers = tuple(read_layer(block, layer, self.seen) for layer, block in enumerate(view.model.blocks))
 
     def _get(self, activation: str, layer: int) -> Tensor:
         return self.seen[hook_name(activation, layer)]
+
+    def nodes(self, layer: int) -> Iterator[Gap]:
+        stream = self._get("resid_post", layer)
+        yield vector_gap(f"the stream after layer {layer}", stream, stream, FLOAT32_ROUNDING)  # Only NaN fails this.
+
+    def _input_gap(self, of: str, norm: Norm, stream: Tensor, place: Place) -> Gap:
+        return vector_gap(f"the input of {of}", norm(stream), self.seen[place].view_as(stream), FLOAT32_ROUNDING)
+
+    def edges(self, layer: int) -> Iterator[Gap]:
+        adapter, parts, stream = self.view.adapter, self.layers[layer], self._get("resid_pre", layer)
+        if not parts.is_sum:
+            raise ValueError("it adds more to the stream than its attention and its MLP write")
+        if layer > 0:
+            yield vector_gap(f"layer {layer}'s input", self._get("resid_post", layer - 1), stream, FLOAT32_ROUNDING)
+        if (place := f"blocks.{layer}.{parts.mixer}.hook_in") in self.seen:
+            yield self._input_gap(f"layer {layer}'s attention", adapter.mixer_norm(layer), stream, place)
+        elif parts.mixer:
+            yield from self.qk(layer)
+            yield from self.ov(layer)
+        if parts.n_heads:
+            z, output = self._get("z", layer).transpose(1, 2), self._get("attn_out", layer)
+            yield output_gap(layer, adapter.heads_output(layer), z, output, FLOAT32_ROUNDING)
+        if parts.mixer_out and not self.view.wiring.parallel:
+            stream = stream + self.seen[parts.mixer_out]
+        if parts.has_mlp:
+            yield self._input_gap(f"layer {layer}'s MLP", adapter.mlp_norm(layer), stream, adapter.mlp_input(layer))
+        if layer == len(self.layers) - 1:
+            final = self._get("resid_post", layer)
+            yield self._input_gap("the logits", adapter.final_norm, final, adapter.unembedding_input())
 
     def heads(self, layer: int) -> Iterator[Gap]:
         z, pattern, length = self._get("z", layer), self._get("pattern", layer), self.tokens.shape[1]
         if z.shape[:-1] != (1, length, self.view.heads.n_heads) or pattern.shape != (1, z.shape[2], length, length):
             raise ValueError("its hooks do not show separate heads")
-        yield vector_gap(f"layer {layer}'s attention output", z, z, FLOAT32_ROUNDING)  # Only NaN fails this.
+        yield from self.nodes(layer)
 
     def qk(self, layer: int) -> Iterator[Gap]:
         attention = self.view.attention(layer)
@@ -80,12 +122,23 @@ class _Probe:
             layer, attention, self._get("resid_pre", layer), self._get("pattern", layer), FLOAT32_ROUNDING
         )
 
+    def _gathering_gap(self, layer: int) -> Gap:
+        z = self._get("z", layer)
+        values = for_every_head(self._get("v", layer).transpose(1, 2), z.shape[2], dim=1)
+        gathered = (self._get("pattern", layer) @ values).transpose(1, 2)
+        return vector_gap(f"what layer {layer}'s heads gather", gathered, z, FLOAT32_ROUNDING)
+
+    def has_plain_heads(self, layer: int) -> bool:
+        try:
+            order = [list(self.seen).index(hook_name(name, layer)) for name in ("pattern", "z")]
+            return order == sorted(order) and not self._gathering_gap(layer).fails
+        except _UNREADABLE:
+            return False
+
     def ov(self, layer: int) -> Iterator[Gap]:
         attention, z, output = self.view.attention(layer), self._get("z", layer), self._get("attn_out", layer)
         yield projection_gap(layer, attention, "V", self.seen, FLOAT32_ROUNDING)
-        values = for_every_head(self._get("v", layer).transpose(1, 2), self.view.heads.n_heads, dim=1)
-        gathered = (self._get("pattern", layer) @ values).transpose(1, 2)
-        yield vector_gap(f"what layer {layer}'s heads gather", gathered, z, FLOAT32_ROUNDING)
+        yield self._gathering_gap(layer)
         yield output_gap(layer, attention, z.transpose(1, 2), output, FLOAT32_ROUNDING)
         after = self._get("resid_pre", layer) + output
         if self.view.has_mlps:
@@ -116,11 +169,12 @@ class _Probe:
         ours = view.unembedding.of_stream(final)
         yield vector_gap("the vector of logits", ours, self.seen[LOGITS], FLOAT32_ROUNDING)
 
-    def fault(self, part: Part) -> str | None:
+    def fault(self, part: Part, layers: Iterable[int] | None = None) -> str | None:
         gaps_of: Callable[[int], Iterator[Gap]] = getattr(self, part)
-        n_layers = 1 if part in _OUTSIDE_THE_LAYERS else self.view.heads.n_layers
+        if layers is None:
+            layers = range(1 if part in _OUTSIDE_THE_LAYERS else self.view.heads.n_layers)
         gaps: list[Gap] = []
-        for layer in range(n_layers):
+        for layer in layers:
             try:
                 gaps.extend(gaps_of(layer))
             except torch.OutOfMemoryError:
@@ -136,15 +190,9 @@ def _briefly(error: Exception) -> str:
     return first_line(error)[:160].rstrip(".")
 
 
-def _unsupported(view: View) -> str | None:
-    """What rules out every reading of the weights."""
-    config = view.adapter.config
-    is_quantised = getattr(view.cfg, "load_in_4bit", False) or getattr(config, "quantization_config", None)
-    if is_quantised or not all(p.is_floating_point() and p.element_size() > 1 for p in view.model.parameters()):
-        return "it is quantised"
-    if families.is_post_norm(view.cfg.original_architecture, config):
-        return "it uses post-norm"
-    return None
+def _is_quantised(view: View) -> bool:
+    is_said = getattr(view.cfg, "load_in_4bit", False) or getattr(view.adapter.config, "quantization_config", None)
+    return bool(is_said) or not all(p.is_floating_point() and p.element_size() > 1 for p in view.model.parameters())
 
 
 def _check_finite(view: View) -> None:
@@ -159,19 +207,34 @@ def _check_finite(view: View) -> None:
             raise CircuitsError(f"{view.name} has NaN or infinite weights, in {name}. Load or initialise it again.")
 
 
-def find_faults(view: View, length: int) -> dict[Part, str]:
-    """What is wrong with each part that fails."""
+def _weight_faults(probe: _Probe) -> dict[str, str | None]:
+    view = probe.view
+    parts: tuple[Part, ...] = ("neurons", "qk", "ov", "embed", "unembed")
+    if _is_quantised(view):
+        return dict.fromkeys(("edges", "mlp", *parts), "it is quantised")
+    if any(layer.ends_in_norm for layer in probe.layers):
+        return dict.fromkeys(("edges", "mlp", *parts), "it uses post-norm")
+    faults: dict[str, str | None] = {"edges": probe.fault("edges")}
+    if probe.layers and view.final_norm.rescales and not view.first_norm.rescales:
+        return faults | dict.fromkeys(("mlp", *parts), "it uses post-norm, on what each layer writes")
+    faults |= {part: probe.fault(part) for part in parts}
+    if faults["neurons"]:  # An MLP that we can't read as neurons may still be run as it is.
+        faults["mlp"] = probe.fault("mlp")
+    return faults
+
+
+def probe_model(view: View, length: int) -> Reading:
     _check_finite(view)
-    unsupported = _unsupported(view)
     try:
         probe = _Probe(view, length)
     except torch.OutOfMemoryError:
         raise
     except _UNREADABLE as error:
-        return dict.fromkeys(PARTS, unsupported or f"its own forward pass fails ({_briefly(error)})")
-    faults: dict[Part, str | None] = {"heads": probe.fault("heads")}  # The one part that reads no weights.
-    for part in ("neurons", "qk", "ov", "embed", "unembed"):
-        faults[part] = unsupported or probe.fault(part)
-    if faults["neurons"]:  # An MLP that we can't read as neurons may still be run as it is.
-        faults["mlp"] = unsupported or probe.fault("mlp")
-    return {part: fault for part, fault in faults.items() if fault}
+        return Reading(faults=dict.fromkeys(PARTS, f"a plain pass through its layers fails ({_briefly(error)})"))
+    faults = {"nodes": probe.fault("nodes"), "heads": probe.fault("heads")} | _weight_faults(probe)
+
+    layers = [layer.index for layer in probe.layers if layer.n_heads and not _is_quantised(view)]
+    if faults["qk"] or faults["ov"]:  # One unusual layer does not cost the others.
+        layers = [layer for layer in layers if not (probe.fault("qk", [layer]) or probe.fault("ov", [layer]))]
+    plain = frozenset(layer.index for layer in probe.layers if layer.n_heads and probe.has_plain_heads(layer.index))
+    return Reading(probe.layers, {part: fault for part, fault in faults.items() if fault}, frozenset(layers), plain)

@@ -6,29 +6,43 @@ checked against a real run.
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core.arithmetic import InFloat32
-from tl_circuits.core.devices import working_dtype
+from tl_circuits.core.devices import tiles, working_dtype
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.graph import Wiring
+from tl_circuits.core.graph import Node
 from tl_circuits.core.heads import HeadGrid
 from tl_circuits.core.vocabulary import Token, Vocabulary
+from tl_circuits.core.wiring import Wiring
 from tl_circuits.model import families
 from tl_circuits.model.adapters import adapter_for
-from tl_circuits.model.hooks import record
+from tl_circuits.model.anatomy import Layer, Site, site_of
+from tl_circuits.model.hooks import hook_name, record
 from tl_circuits.model.library import Model, uncompiled_model
 from tl_circuits.model.parts.attention import Attention
-from tl_circuits.model.parts.block import Block, FeedForward
+from tl_circuits.model.parts.mlp import FeedForward
 from tl_circuits.model.parts.norms import Norm, Stream, centre
 from tl_circuits.model.parts.unembedding import Unembedding
 from tl_circuits.model.provenance import provenance
 from tl_circuits.model.tokenizer import tokenizer_of
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a short run showed of a model. It holds until the model changes."""
+
+    layers: tuple[Layer, ...] = ()
+    faults: dict[str, str] = field(default_factory=dict)  # What is wrong with each part that is not as we read it.
+    read_heads: frozenset[int] = frozenset()  # The layers whose heads do just what we read in their weights.
+    plain_heads: frozenset[int] = frozenset()  # Those that show their pattern, and then gather their values by it.
+    kept: dict[Any, Any] = field(default_factory=dict)  # Work that need not be done again for this model.
 
 
 class View:
@@ -49,17 +63,71 @@ class View:
         self.d_model = self.raw_W_E.shape[1]
         device, dtype = self.raw_W_E.device, working_dtype(self.raw_W_E.dtype)
         self.device, self.dtype = device, dtype
-        self.vocabulary = Vocabulary(len(self.raw_W_E), tokenizer_of(model), provenance(model).start_token)
         self.has_mlps: bool = self.cfg.n_layers > 0 and not self.cfg.attn_only
-        self.wiring = Wiring(self.heads, self.has_mlps, bool(self.cfg.parallel_attn_mlp))
+        self.wiring = Wiring.usual(self.heads, self.has_mlps, bool(self.cfg.parallel_attn_mlp))
         self.positions: str = self.cfg.positional_embedding_type
         self.verified: frozenset[str] = frozenset()  # The parts that `read` found to be as we read them.
+        self.reading = Reading()
+        self._latest: tuple[int, Attention] | None = None
 
         def take(tensor: Tensor) -> Tensor:
             """A tensor in working precision on the working device, which is the embedding's."""
             return (tensor if differentiable else tensor.detach()).to(device, dtype)
 
         self.take, self.adapter = take, adapter_for(model, take)
+        self.vocabulary = Vocabulary(len(self.raw_W_E), tokenizer_of(model), self._stated_start())
+
+    def _stated_start(self) -> int | None:
+        """TransformerLens gives a tokenizer that has no start token its end token, which in a chat ends a turn."""
+        tokenizer, own = tokenizer_of(self.model), getattr(self.adapter.config, "bos_token_id", None)
+        if tokenizer is not None and own not in (None, tokenizer.bos_token_id):
+            has_stand_in = tokenizer.bos_token_id in (None, tokenizer.eos_token_id)
+            if has_stand_in and own in tokenizer.added_tokens_decoder:
+                return own
+        return provenance(self.model).start_token
+
+    def with_reading(self, reading: Reading) -> "View":
+        self.reading = reading
+        if reading.layers:
+            nodes = [node for layer in reading.layers for node in layer.nodes]
+            self.wiring = replace(self.wiring, writers=(self.wiring.writers[0], *nodes))
+        return self
+
+    def site(self, node: Node) -> Site:
+        return site_of(node, self.reading.layers)
+
+    def sites(self, nodes: Iterable[Node]) -> list[Site]:
+        return list(dict.fromkeys(map(self.site, nodes)))
+
+    def n_units(self, site: Site) -> int:
+        if site.units is None:
+            return 1
+        layer = self.reading.layers[site.layer]
+        return layer.n_heads if site.units == "heads" else layer.n_neurons
+
+    @cached_property
+    def writers_at(self) -> dict[Site, slice]:
+        """Which of the wiring's writers each site holds."""
+        firsts = {self.site(node): index for index, node in reversed(list(enumerate(self.wiring.writers)))}
+        return {site: slice(first, first + self.n_units(site)) for site, first in firsts.items()}
+
+    @property
+    def empty(self) -> Tensor:
+        """For its device and its working precision."""
+        return torch.zeros(0, dtype=self.dtype, device=self.device)
+
+    @property
+    def last_stream(self) -> str:
+        return hook_name("resid_post", self.heads.n_layers - 1)
+
+    def differentiable(self) -> "View":
+        """The same reading, of the weights as they are now, with gradients flowing to them."""
+        return View(self.model, differentiable=True).with_reading(self.reading)
+
+    @cached_property
+    def points(self) -> dict[str, Any]:
+        """The hook points by name. A bridge makes its list afresh each time that it is asked."""
+        return dict(self.model.hook_dict)
 
     def _check_is_decoder(self) -> None:
         config = getattr(getattr(self.model, "original_model", None), "config", None)
@@ -120,16 +188,15 @@ class View:
         return self.adapter.W_pos
 
     def attention(self, layer: int) -> Attention:
-        return self.adapter.attention(layer)
+        if self._latest is None or self._latest[0] != layer:  # In half precision each is a copy, so one is kept.
+            self._latest = layer, self.adapter.attention(layer)
+        return self._latest[1]
 
     def attention_layers(self) -> list[Attention]:
         return [self.attention(layer) for layer in range(self.heads.n_layers)]
 
     def mlp(self, layer: int) -> FeedForward:
         return self.adapter.mlp(layer, as_neurons="neurons" in self.verified)
-
-    def block(self, layer: int) -> Block:
-        return Block(self.attention(layer), self.mlp(layer) if self.has_mlps else None, self.wiring.parallel)
 
     @cached_property
     def unembedding(self) -> Unembedding:
@@ -145,6 +212,15 @@ class View:
         is_scaled = isinstance(scale, Tensor) or scale != 1
         return self.adapter.embedding_norm()(rows * scale if is_scaled else rows)
 
+    def nearest_tokens(self, embedded: Stream) -> Int[Tensor, "..."]:
+        """The tokens that were embedded so. No hook of a `HookedTransformer` sees them."""
+        rows, bests = self.take(embedded).flatten(0, -2), []
+        for part in tiles(self.vocabulary.size, max(len(rows), self.d_model), self.device):
+            distances, ids = torch.cdist(rows, self.token_stream(part).detach()).min(1)
+            bests.append((distances, ids + part.start))
+        distances, ids = map(torch.stack, zip(*bests, strict=True))
+        return ids.gather(0, distances.argmin(0, keepdim=True)).view(embedded.shape[:-1])
+
     def embed(self, tokens: Int[Tensor, "... seq"]) -> Stream:
         """The residual stream as the first layer finds it."""
         if self.W_pos is None or self.positions != "standard":
@@ -155,16 +231,16 @@ class View:
         """Inside this, the model's own pass is free of half precision's rounding."""
         return InFloat32() if self.is_half else nullcontext()
 
-    def run(self, tokens: Int[Tensor, "batch seq"]) -> Float[Tensor, "batch seq vocab"]:
+    def run(self, tokens: Int[Tensor, "batch seq"], **options: Any) -> Float[Tensor, "batch seq vocab"]:
         """The model's own forward pass."""
-        return self.model(tokens, **self.adapter.run_options(tokens))
+        return self.model(tokens, **self.adapter.run_options(tokens) | options)
 
     def record(
-        self, tokens: Tensor, names: Iterable[str], reduce: Callable[[Tensor], Tensor] | None = None
+        self, tokens: Tensor, names: Iterable[str], reduce: Callable[[Tensor], Tensor] | None = None, **options: Any
     ) -> dict[str, Tensor]:
         """These activations of the model's own pass, in working precision and each passed through `reduce`."""
 
         def keep(activation: Tensor) -> Tensor:
             return self.take(activation) if reduce is None else reduce(self.take(activation))
 
-        return record(self.model, lambda: self.run(tokens), names, keep)
+        return record(self.model, lambda: self.run(tokens, **options), names, keep)

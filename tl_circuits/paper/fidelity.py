@@ -78,7 +78,7 @@ def table_fidelity(
     X = Embedding(view, embedding)
     layers = range(view.heads.n_layers)
     run = Run.of(view, input, cache, min_length=2)
-    chosen = chosen_mask(positions, run.batch)
+    chosen = chosen_mask(view, run.batch, positions)
     if not chosen[:, 1:].any():
         raise CircuitsError("Position 0 can attend only to itself, so it says nothing of a table. Choose later ones.")
 

@@ -92,7 +92,7 @@ def head_scores(
     view.heads.need_layers(1, "head_scores")
     names = [hook_name("pattern", layer) for layer in range(view.heads.n_layers)]
     run = run_or_probe(view, input, cache, seed=seed, min_length=2)
-    chosen = chosen_mask(positions, run.batch)
+    chosen = chosen_mask(view, run.batch, positions)
 
     totals, counts = [], []
     for piece in run.pieces(_TITLES[kind]):

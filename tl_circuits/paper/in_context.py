@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError, is_integer
-from tl_circuits.core.statistics import TokenMean
+from tl_circuits.core.statistics import TokenMean, token_losses
 from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.scored import scored_predictions
@@ -26,7 +26,7 @@ Window = int | tuple[int, int]
 _LONGEST_SPAN = 550  # So that the default windows are near the paper's tokens 50 and 500.
 
 
-def _token_losses(run: Run) -> Iterator[tuple[Run, Float[Tensor, "batch seq-1"]]]:
+def _losses_by_piece(run: Run) -> Iterator[tuple[Run, Float[Tensor, "batch seq-1"]]]:
     """Each piece of the run, with its next-token losses.
 
     They come from the final stream, a tile of logits at a time. Only if the user's hooks come after that stream are
@@ -37,8 +37,7 @@ def _token_losses(run: Run) -> Iterator[tuple[Run, Float[Tensor, "batch seq-1"]]
     for piece in run.pieces("Losses", numbers_per_token=view.n_outputs // 32 if uses_own_logits else 0):
         targets = piece.batch.targets.clamp(max=view.n_outputs - 1)  # A token with no logit is never scored.
         if uses_own_logits:
-            logits = piece.own_logits()[:, :-1].transpose(1, 2)
-            yield piece, torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+            yield piece, token_losses(piece.own_logits()[:, :-1], targets)
         else:
             stream = piece.final_stream()
             gaps += piece.output_gaps(stream)
@@ -115,7 +114,7 @@ def in_context_score(
 
     differences = TokenMean()
     sums = torch.zeros(length - 1, dtype=view.dtype, device=view.device)
-    for piece, losses in _token_losses(run):
+    for piece, losses in _losses_by_piece(run):
         losses_that_count = losses.where(scored.mask[piece.rows], torch.nan)
         sums += losses.where(scored.mask[piece.rows], 0).sum(0)[: length - 1]
         early_loss = losses_that_count[:, early_predictions].nanmean(1, keepdim=True)

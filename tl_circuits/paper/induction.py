@@ -19,7 +19,6 @@ from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.support import EVERY_PART, read
-from tl_circuits.model.token_matrix import token_matrix_held
 from tl_circuits.model.view import View
 from tl_circuits.paper.induction_evidence import SHORTEST_CONTEXT, SUPPRESSES, THRESHOLD, Evidence, Measured, Removal
 from tl_circuits.results.findings import InductionCircuit
@@ -31,9 +30,11 @@ MANY_HEADS = 32  # With more than this, ablating each head on its own takes minu
 
 _MOST_ABLATED = 5
 _RIVAL = 0.75  # A second feeder must come this near to the first, in K-composition times previous-token score.
+_TRACE_OF_INDUCTION = 0.05  # A control head scores less than this, unless most heads score more.
 _COLUMNS = [
     *("head", "role", "induction", "previous_token", "fed_by", "k_composition", "k_rank"),
-    *("qk_positivity", "ov_positivity", "loss", "loss_without_Q", "loss_without_K", "loss_without_V"),
+    *("qk_positivity", "ov_positivity"),
+    *(figure + cut for figure in ("rise", "loss") for cut in ("", "_without_Q", "_without_K", "_without_V")),
 ]
 
 Feeders = dict[Head, tuple[Head, ...]]  # The previous-token heads that each head's keys read, strongest first.
@@ -65,11 +66,12 @@ def _feeders(evidence: Evidence, heads: list[Head], threshold: float) -> Feeders
     return feeders
 
 
-def _controls(view: View, circuit: list[Head], like: list[Head], seed: int) -> list[Head]:
-    """As many random heads outside the circuit as `like` has, from the same layers while those last."""
-    heads = view.heads.all()
-    shuffled = [heads[place] for place in torch.randperm(len(heads), generator=generator(seed), device=CPU)]
-    free = [head for head in shuffled if head not in circuit]
+def _controls(evidence: Evidence, circuit: list[Head], like: list[Head]) -> list[Head]:
+    """As many random heads as `like` has, from the same layers while those last. None does induction, even weakly."""
+    heads, induction = evidence.view.heads.all(), evidence.induction.tensor.cpu()
+    shuffled = [heads[place] for place in torch.randperm(len(heads), generator=generator(evidence.seed), device=CPU)]
+    highest = max(_TRACE_OF_INDUCTION, float(induction.median()))
+    free = [head for head in shuffled if head not in circuit and induction[head] <= highest]
     chosen = []
     for head in like:
         if match := next((other for other in free if other.layer == head.layer), None):
@@ -90,14 +92,17 @@ def _group_removals(roles: Roles, feeders: Feeders) -> dict[str, Removal]:
 
 
 def _single_removals(roles: Roles, feeders: Feeders, most: int | None) -> dict[Head, dict[str, Removal]]:
-    """By head, and by the column that each fills. With a limit, every other role has only its first head ablated."""
+    """By head, and by the ending of the columns that each fills.
+
+    With a limit, every other role has only its first head ablated.
+    """
     removals: dict[Head, dict[str, Removal]] = {}
     for role, members in roles.items():
         count = most if most is None or role == "induction" else 1
         for head in members[:count]:
-            removals.setdefault(head, {"loss": Removal((head,))})
+            removals.setdefault(head, {"": Removal((head,))})
             if role == "induction" and feeders[head]:
-                removals[head] |= {f"loss_without_{kind}": Removal(feeders[head], (head,), kind) for kind in "QKV"}
+                removals[head] |= {f"_without_{kind}": Removal(feeders[head], (head,), kind) for kind in "QKV"}
     return removals
 
 
@@ -127,7 +132,7 @@ def _rows(evidence: Evidence, roles: Roles, feeders: Feeders) -> list[dict[str, 
 
 def _ablation_table(view: View, measured: dict[str, Measured]) -> Table:
     rows = [(name, *numbers) for name, numbers in measured.items()]
-    frame = pd.DataFrame(rows, columns=["removed", "loss", "standard_error"])
+    frame = pd.DataFrame(rows, columns=["removed", "loss", "rise", "standard_error"])
     return Table(
         title="Second-copy loss after mean ablation",
         tensor=columns_of(frame, "loss", view.unembedding.b),
@@ -164,7 +169,7 @@ def _tested_circuit(evidence: Evidence, found: list[Head], threshold: float, mos
     feeders = _feeders(evidence, found, threshold)
     n_fed = Counter(feeder for head in heads for feeder in feeders[head])
     sources = [feeder for feeder, _ in n_fed.most_common()]
-    controls = _controls(view, found + sources, heads, evidence.seed)
+    controls = _controls(evidence, found + sources, heads)
     roles = {"induction": heads, "previous token": sources, "suppressor": suppressors, "control": controls}
 
     groups, singles = _group_removals(roles, feeders), _single_removals(roles, feeders, most)
@@ -173,7 +178,8 @@ def _tested_circuit(evidence: Evidence, found: list[Head], threshold: float, mos
     rows = _rows(evidence, roles, feeders)
     for row in rows:
         by_column = singles.get(view.heads.one(row["head"]), {})
-        row |= {column: measured[removal].loss for column, removal in by_column.items()}
+        for cut, removal in by_column.items():
+            row |= {f"loss{cut}": measured[removal].loss, f"rise{cut}": measured[removal].rise}
 
     notes = left_out(view, *OF_QK, *OF_OV)
     if any("loss" not in row for row in rows):
@@ -259,7 +265,7 @@ def induction_circuit(
         An `InductionCircuit`, with `.heads`, `.previous_token_heads`, `.suppressors`, `.control_heads`, `.ablations`
         and `.diagram()`. It is false if there is no circuit, and `.reason` says why. `.tensor` is the lower of the two
         scores, [layer, head]. In `.df`, `loss` is on the second copy with the head ablated, and `loss_without_K` with
-        only the edges from its feeders into its keys cut.
+        only the edges from its feeders into its keys cut. Each has its `rise` over the intact model's.
 
     Example:
         >>> import tl_circuits as tlc
@@ -274,5 +280,4 @@ def induction_circuit(
         max_ablated = _MOST_ABLATED if len(view.heads.all()) > MANY_HEADS else None
     elif max_ablated is not None:
         check_count("max_ablated", max_ablated)
-    with token_matrix_held():
-        return circuit_from(Evidence(view, seed=seed, cache=cache), max_ablated, threshold)
+    return circuit_from(Evidence(view, seed=seed, cache=cache), max_ablated, threshold)

@@ -8,16 +8,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.circuits.ablation import edges_between
 from tl_circuits.core.graph import Reader
 from tl_circuits.core.heads import Head
+from tl_circuits.inputs.measures import Loss
+from tl_circuits.inputs.task import Task
 from tl_circuits.model.library import ActivationCache
 from tl_circuits.model.view import View
 from tl_circuits.paper.head_scores import head_scores
-from tl_circuits.passes.changes import Change
-from tl_circuits.passes.measures import Loss
+from tl_circuits.passes.changes import changes_to
 from tl_circuits.passes.probes import copies, repeated_tokens, run_or_probe
-from tl_circuits.passes.replacements import Replacement, sites_of
+from tl_circuits.passes.replacements import Means
 from tl_circuits.passes.runs import Run
 from tl_circuits.passes.sweeper import Case, Sweeper
 from tl_circuits.results.scores import Composition, Scores
@@ -41,7 +41,8 @@ class Removal(NamedTuple):
 
 class Measured(NamedTuple):
     loss: float
-    standard_error: float
+    rise: float
+    standard_error: float  # Of the rise, which is paired with the intact model's loss on the same rows.
 
 
 class Evidence:
@@ -86,16 +87,16 @@ class Evidence:
         return composition(self.view.model, "K", seed=self.seed)
 
     def _case(self, removal: Removal) -> Case:
-        if removal.kind:
-            readers = [Reader(head, removal.kind) for head in removal.targets]
-            return Case(edges_between(self.view.wiring, list(removal.heads), readers, freeze_scale=True))
-        return Case([Change(removal.heads)] if removal.heads else [])
+        readers = [Reader(head, removal.kind) for head in removal.targets]
+        return Case(changes_to(self.view, list(removal.heads), readers, freeze_scale=True))
 
     def second_copy_losses(self, removals: Iterable[Removal]) -> dict[Removal, Measured]:
-        distinct, batch = list(dict.fromkeys(removals)), self.run.batch
-        _, second_copy = copies(batch.tokens)
-        means = Replacement.mean(self.run, sites_of(self.view.heads.all()))
-        sweeper = Sweeper(Loss(self.view, batch, second_copy), means)
+        distinct, view, rows = list(dict.fromkeys(removals)), self.view, self.run.entire
+        _, second_copy = copies(rows.tokens)
+        means = Means.of(self.run, view.sites(view.heads.all()), by_position=False)
+        sweeper = Sweeper(Task(view, rows, rows, Loss(rows, second_copy)), means)
         swept = sweeper.sweep([self._case(removal) for removal in distinct], "Testing the circuit")
-        measured = map(Measured, swept.values.tolist(), swept.value_errors.tolist())
+        measured = map(
+            Measured, (swept.baseline + swept.changes).tolist(), swept.changes.tolist(), swept.errors.tolist()
+        )
         return dict(zip(distinct, measured, strict=True))

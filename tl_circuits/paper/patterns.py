@@ -26,7 +26,7 @@ from tl_circuits.model.support import read
 from tl_circuits.model.view import View
 from tl_circuits.passes.labels import token_labels
 from tl_circuits.passes.runs import Run
-from tl_circuits.results.attention import AttentionView
+from tl_circuits.results.attention import WEIGHTED, AttentionView
 from tl_circuits.results.scores import counting_axis
 
 Chain = tuple[Head, ...]
@@ -131,15 +131,14 @@ def attention(
         input: Text, a list of texts, a tensor of ids, a tokenizer's output, or a `Corpus`.
         heads: One head or several; by default, all. They may include virtual heads, written "L0H7 -> L1H2", in which
             the later head moves what the earlier one moved.
-        weighted: Multiply the attention on each source by the length of what the head moves from it, so that a head
-            resting on the start token looks at rest. Each head is then divided by its largest value in the sequence,
-            to lie between 0 and 1.
+        weighted: Whether to give, and to draw, the attention on each source times the length of what the head moves
+            from it. A head resting on the start token then looks at rest. Each head is divided by its largest value.
         cache: The `ActivationCache` of this input, to save a run.
 
     Returns:
-        An `AttentionView`, whose `.tensor` is [batch, head, destination, source], and NaN for later sources and for
-        padding. If weighted, `.df` also has the model's own attention, as `real_attention`. `.html(row)` is the
-        picture of one row.
+        An `AttentionView`, whose `.tensor` is the model's own patterns, [batch, head, destination, source], and NaN
+        for later sources and for padding. If weighted, `.weighted` has that figure in the same shape, and `.df` has it
+        as `weighted_attention`. `.html(row)` is the picture of one row.
 
     Example:
         >>> import tl_circuits as tlc
@@ -156,24 +155,19 @@ def attention(
     _check_fits(run, chains, weighted)
     length = run.batch.length
 
-    if weighted:
-        weigh = _Weighted(run, chains)
-        values = torch.stack([weigh(chain) for chain in chains], 1)
-        extras = {"real_attention": torch.stack([_unweighted(chain, weigh.seen) for chain in chains], 1)}
-    else:
-        seen = run.named(hook_name("pattern", layer) for layer in _layers_of(chains))
-        values = torch.stack([_unweighted(chain, seen) for chain in chains], 1)
-        extras = {}
-    is_padding = ~run.batch.real[:, None, :, None]
-    impossible = future(length, view.device) | is_padding
-    values.masked_fill_(impossible, 0)
-    run.check_finite(values.sum())
-    if weighted:
-        largest = values.amax((2, 3), keepdim=True)
-        values /= largest.where(largest > 0, 1)
+    weigh = _Weighted(run, chains) if weighted else None
+    seen = weigh.seen if weigh else run.named(hook_name("pattern", layer) for layer in _layers_of(chains))
+    impossible = future(length, view.device) | ~run.batch.real[:, None, :, None]
+    patterns = torch.stack([_unweighted(chain, seen) for chain in chains], 1).masked_fill_(impossible, 0)
+    run.check_finite(patterns.sum())
+    extras = {}
+    if weigh is not None:
+        moved = torch.stack([weigh(chain) for chain in chains], 1).masked_fill_(impossible, 0)
+        largest = moved.amax((2, 3), keepdim=True)
+        extras[WEIGHTED] = moved.div_(largest.where(largest > 0, 1)).masked_fill_(impossible, torch.nan)
     return AttentionView(
-        title="Value-weighted attention" if weighted else "Attention",
-        tensor=values.masked_fill_(impossible, torch.nan),
+        title="Attention",
+        tensor=patterns.masked_fill_(impossible, torch.nan),
         conventions={"weighted": weighted},
         notes=run.notes,
         _axes=(
@@ -183,7 +177,7 @@ def attention(
             counting_axis("source", length),
         ),
         _value="attention",
-        _unit="scaled attention" if weighted else "attention",
+        _unit="attention",
         _extras=extras,
         **token_labels(run),
     )

@@ -8,7 +8,6 @@ from tl_circuits.core.vocabulary import Token
 from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import EVERY_PART, read
-from tl_circuits.model.token_matrix import token_matrix_held
 from tl_circuits.paper.induction_evidence import SHORTEST_CONTEXT, SUPPRESSES, THRESHOLD, Evidence
 from tl_circuits.results.findings import PositivityPlane
 from tl_circuits.results.tables import columns_of
@@ -81,5 +80,4 @@ def positivity_plane(
         ['L1H0', 'L1H7']
     """
     view = read(model, *EVERY_PART).starting_with(start_token)
-    with token_matrix_held():
-        return plane_from(Evidence(view, embedding=embedding), key_via)
+    return plane_from(Evidence(view, embedding=embedding), key_via)

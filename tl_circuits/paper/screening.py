@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from tl_circuits.circuits.sweep import ablation_sweep
-from tl_circuits.circuits.trace import trace
+from tl_circuits.circuits.tracing.trace import trace
 from tl_circuits.core.heads import Head
 from tl_circuits.model.view import View
 from tl_circuits.passes.probes import repeated_tokens

@@ -1,7 +1,6 @@
 """Every analysis that a report shows, run once."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from torch.nn.functional import pad
 
 from tl_circuits.circuits.sweep import ablation_sweep
 from tl_circuits.core.corpus import Corpus
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.errors import CircuitsError, MemoryShortage
 from tl_circuits.core.heads import Head
 from tl_circuits.core.progress import progress
 from tl_circuits.core.vocabulary import Token
@@ -22,11 +21,9 @@ from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input, as_batch
 from tl_circuits.inputs.scored import in_words, scored_predictions
 from tl_circuits.model.borrowing import analysis
-from tl_circuits.model.frequencies import TokenUse
 from tl_circuits.model.library import Model
 from tl_circuits.model.provenance import provenance
 from tl_circuits.model.support import EVERY_PART, read, require
-from tl_circuits.model.token_matrix import token_matrix_held
 from tl_circuits.paper.bugs import skip_trigram_bugs
 from tl_circuits.paper.fidelity import table_fidelity
 from tl_circuits.paper.in_context import in_context_score
@@ -193,8 +190,7 @@ class _Surveyor:
         if self.scored is not None:
             return ablation_sweep(self.model, self.text(), loss_positions=self.positions)
         if self.has_many_heads:
-            with suppress(CircuitsError):  # A model that can't be traced can still be ablated.
-                return screened_sweep(self.view, _LEADERS)
+            return screened_sweep(self.view, _LEADERS)
         return ablation_sweep(self.model, start_token=self.start)
 
     def logit_paths(self) -> Result:
@@ -241,7 +237,7 @@ class _Surveyor:
 
     def leading_writer(self) -> str:
         self.view.heads.need_layers(1, "Following a head")
-        writers = self.results["prediction_writers"] if "prediction_writers" in self.results else self.writers()
+        writers = self.results.get("prediction_writers") or self.writers
         heads = set(map(str, self.view.heads.all()))
         return str(next(name for name in writers.top(len(writers.labels), by="highest")["term"] if name in heads))
 
@@ -304,14 +300,13 @@ def survey(
 ) -> Survey:
     """`origin` says in words what `input` is."""
     surveyor, refusals = _Surveyor(model, input, origin, positions, start_token), {}
-    with token_matrix_held(), ExitStack() as held:
-        with suppress(CircuitsError):  # Each analysis that needs the tokens' frequencies will give the reason.
-            held.enter_context(TokenUse.of(surveyor.view).held())
-        for name, compute in progress(surveyor.analyses().items(), "Analysing"):
-            try:
-                surveyor.results[name] = compute()
-            except CircuitsError as error:
-                refusals[name] = str(error)
+    for name, compute in progress(surveyor.analyses().items(), "Analysing"):
+        try:
+            surveyor.results[name] = compute()
+        except MemoryShortage as error:  # That says nothing of whether the analysis applies.
+            raise MemoryShortage(f"The report's {name} can't be made. {error}") from error
+        except CircuitsError as error:
+            refusals[name] = str(error)
     return Survey(
         surveyor.view.name, surveyor.shape(), origin, surveyor.results, refusals, surveyor.prediction_in_words()
     )

@@ -2,18 +2,17 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tl_circuits.core.devices import tiles
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.inputs.batch import Batch
-from tl_circuits.model.checks import Gap, first_fault, output_gap, pattern_errors, rounding_of, vector_gap
+from tl_circuits.model.checks import Gap, first_fault, output_gap, pattern_gap, projection_gap, rounding_of, vector_gap
 from tl_circuits.model.hooks import EMBED, has_hooks, hook_name, suspended
 from tl_circuits.model.view import View
+from tl_circuits.passes.layout import Layout, announced
 
 
 def _by_position(name: str, activation: Tensor) -> Tensor:
@@ -78,7 +77,8 @@ class Cache:
         width = self.batch.length * max(view.d_model, view.heads.n_heads * self.batch.length)
         for rows in tiles(n_rows, width, view.device):
             cached = {name: self.unchecked(name, rows) for name in names}
-            with nullcontext() if hooked else suspended(view.model):
+            layout = Layout.of(self.batch, rows, self.batch.length)
+            with announced(layout) if hooked else suspended(view.model):
                 fresh = view.record(self.batch.tokens[rows], cached)
             for name in cached:
                 if cached[name].shape != fresh[name].shape:
@@ -88,30 +88,31 @@ class Cache:
         return first_fault(gaps)
 
     def _is_an_edited_run(self) -> bool:
-        """Whether these weights made the cache, under hooks that have since been removed.
+        """Whether today's weights made the cache, under hooks that have since been removed.
 
-        Training moves every head. So each layer must have a head whose pattern follows from the cached stream, and
-        an output that follows from the cached `z`.
+        Every weight must show that it is unchanged: each step must follow from the cached input to that step. So `z`
+        and the stream may have been edited. Where `ablate_edge` has cut edges into a layer, its patterns may be too.
         """
-        view, verdicts = self.view, []
+        view, gaps = self.view, []
         first = slice(1) if self.batch.shifts is None else slice(None)  # One row will do, but for left padding.
-        real = self.batch.real[first]
-        kinds = ("resid_pre", "pattern", "z", "attn_out")
-        names = [[hook_name(kind, layer) for kind in kinds] for layer in range(view.heads.n_layers)]
-        if not view.verified >= {"qk", "ov"} or not all(name in self for layer in names for name in layer[:2]):
+        kinds = ("resid_pre", "pattern", "v", "z", "attn_out", *["mlp_out"] * view.has_mlps)
+        names = [hook_name(kind, layer) for layer in range(view.heads.n_layers) for kind in kinds]
+        if not view.verified >= {"qk", "ov", "mlp", "embed"} or not all(name in self for name in names):
             return False
-        for layer, (stream, pattern, z, output) in enumerate(names):
-            attention = view.attention(layer)
-            error, allowed = pattern_errors(
-                attention, self.unchecked(stream, first), self.unchecked(pattern, first), self._rounding
-            )
-            follows = (error <= allowed) | ~real[:, None]  # [batch, head, seq]
-            head_is_untouched = follows.all(2)
-            verdicts.append(head_is_untouched.any(1).all())
-            if z in self and output in self:
-                gathered, written = self.unchecked(z, first).transpose(1, 2), self.unchecked(output, first)
-                verdicts.append(~output_gap(layer, attention, gathered, written, self._rounding, real).fails)
-        return bool(torch.stack(verdicts).all())
+        seen, real = {name: self.unchecked(name, first) for name in names}, self.batch.real[first]
+        stream = view.embed(self.batch.tokens[first])
+        for layer, attention in enumerate(view.attention_layers()):
+            before, pattern, _, z, output, *mlp_out = (seen[hook_name(kind, layer)] for kind in kinds)
+            if layer == 0:
+                gaps.append(vector_gap("the first stream", stream, before, self._rounding, real))
+            if layer not in view.reading.kept.get("layers cut into", ()):
+                gaps.append(pattern_gap(layer, attention, before, pattern, self._rounding, real))
+                gaps.append(projection_gap(layer, attention, "V", seen, self._rounding, real))
+            gaps.append(output_gap(layer, attention, z.transpose(1, 2), output, self._rounding, real))
+            if mlp_out:
+                ours = view.mlp(layer)(before if view.wiring.parallel else before + output)
+                gaps.append(vector_gap("an MLP's output", ours, mlp_out[0], self._rounding, real))
+        return first_fault(gaps) is None
 
     def _refuse_unless_hooks_explain(self, names: list[str], fault: Gap) -> None:
         if has_hooks(self.view.model) and not self._first_difference(names, len(self.batch), hooked=True):

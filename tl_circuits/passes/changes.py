@@ -1,94 +1,113 @@
-"""Every intervention is a change to what some readers see.
+"""Every intervention is a mask: over the nodes at one site, or over edges.
 
-A source is a node that writes to the residual stream. A reader is one input of a later node: a head's queries, keys
-or values, an MLP's input, or the logits'. `ledger.py` adds up the changes for each reader.
-
-A tensor may hold only the last positions of the input, so all are lined up at their ends.
+True or 1 means replaced. A mask of fractions replaces in part, and a gradient flows to it. One that depends on
+the pass that is under way is given as a function.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
 from itertools import count
 from typing import Literal
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from tl_circuits.core.graph import LOGITS, Node, Reader
-from tl_circuits.core.heads import Head, by_layer
-from tl_circuits.inputs.positions import Mask, check_mask, check_within, mask_for_length
-from tl_circuits.passes.replacements import Replacement, Site
+from tl_circuits.core.graph import Neuron, Node, Reader
+from tl_circuits.core.heads import Head
+from tl_circuits.inputs.positions import Mask
+from tl_circuits.model.anatomy import Site
+from tl_circuits.model.view import View
 
 Kind = Literal["Q", "K", "V"]
 
 _SERIALS = count()
 
 
-@lru_cache(maxsize=1024)  # A sweep over circuits meets the same long lists of sources again and again.
-def _by_site(sources: tuple[Node, ...]) -> dict[Site, tuple[int, ...]]:
-    sites: dict[Site, tuple[int, ...]] = {Site.of(source): () for source in sources if not isinstance(source, Head)}
-    for layer, heads in by_layer(source for source in sources if isinstance(source, Head)).items():
-        sites[Site("z", layer)] = tuple(heads)
-    return sites
+@dataclass(frozen=True, eq=False)
+class NodeChange:
+    """Every reader sees these units write their replacement. A site that is replaced whole has one unit."""
 
+    site: Site
+    mask: Shaped[Tensor, "#batch #seq unit"] | Callable[[], Tensor]
 
-def _head_mask(heads: Iterable[int], n_heads: int, device: torch.device) -> Bool[Tensor, " head"]:
-    """Filled in place, since a list would have to be copied to the device."""
-    mask = torch.zeros(n_heads, dtype=torch.bool, device=device)
-    for head in heads:
-        mask[head].fill_(True)
-    return mask
+    @property
+    def sites(self) -> list[Site]:
+        return [self.site]
+
+    def first_layer(self, view: View) -> int:
+        return max(self.site.layer, 0)
+
+    def applied(self, activation: Tensor, value: Tensor, covered: Mask | None) -> Tensor:
+        mask = mask_of(self, activation.shape[1]).to(activation.device)
+        if covered is not None:
+            mask = mask * covered[..., None].to(activation.device)
+        mask = mask.view(*mask.shape, *[1] * (activation.ndim - mask.ndim))
+        if mask.dtype == torch.bool:
+            return torch.where(mask, value.to(activation), activation)
+        return activation + (mask * (value - activation)).to(activation)
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
-    """These readers see these sources write the replacement, at these positions. With no `readers`, all do."""
+class EdgeChange:
+    """Each reader sees these of its sources write their replacement.
 
-    sources: tuple[Node, ...]
-    readers: tuple[Reader, ...] | None = None
-    replacement: Replacement = Replacement()
-    positions: slice | list[int] | Mask | None = None
+    `sites` and `readers` hold all that the mask touches, so that the rest can be passed over without reading it.
+    """
+
+    mask: Float[Tensor, "#batch #seq writer reader"] | Callable[[], Tensor]
+    sites: list[Site]
+    readers: frozenset[Reader]
     freeze_scale: bool = False  # Whether the readers' norms keep the scale that they had without it.
     serial: int = field(default_factory=lambda: next(_SERIALS))  # Where two changes claim one edge, the newer wins.
 
-    @cached_property
-    def sites(self) -> dict[Site, tuple[int, ...]]:
-        """Each site that it replaces, and which of the heads there."""
-        return _by_site(self.sources)
+    @classmethod
+    def between(cls, view: View, sources: list[Node], readers: Iterable[Reader], *, freeze_scale: bool) -> "EdgeChange":
+        wiring, readers = view.wiring, frozenset(readers)
+        is_source = _flags(view, len(wiring.writers), (wiring.writer_index[node] for node in sources))
+        is_reader = _flags(view, len(wiring.readers), (wiring.reader_index[reader] for reader in readers))
+        mask = (is_source[:, None] & is_reader).to(view.dtype)
+        return cls(mask[None, None], view.sites(sources), readers, freeze_scale)
 
-    @property
-    def depends_on_position(self) -> bool:
-        return self.positions is not None or self.replacement.reference is not None
+    def first_layer(self, view: View) -> int:
+        """Where it is first felt."""
+        return min(view.wiring.layer(reader.node) for reader in self.readers)
 
-    @property
-    def reaches_logits(self) -> bool:
-        return Reader(LOGITS) in (self.readers or ())
 
-    def check_fits(self, batch: int, length: int) -> None:
-        """Refuses a pass whose shape does not suit the replacement or the positions."""
-        self.replacement.check_fits(batch, length)
-        if isinstance(self.positions, Tensor):
-            check_mask(self.positions, batch, length)
-        elif self.positions is not None:
-            check_within(self.positions, length)
+Change = NodeChange | EdgeChange
 
-    def _position_mask(self, length: int, device: torch.device) -> Bool[Tensor, "#batch #seq"]:
-        if self.positions is None:
-            return torch.ones(1, 1, dtype=torch.bool, device=device)
-        if isinstance(self.positions, Tensor):
-            return self.positions[:, -length:].to(device)
-        return mask_for_length(self.positions, length)[None].to(device)
 
-    def applied(self, site: Site, activation: Tensor, heads: Iterable[int] | None = None) -> Tensor:
-        """The activation with the replacement in place, for this change's heads unless `heads` names others."""
-        length, device = activation.shape[1], activation.device
-        value = self.replacement.values[site]
-        if self.replacement.reference is not None:
-            value = value[:, -length:]
-        is_replaced = self._position_mask(length, device)
-        if site.holds_heads:
-            is_chosen_head = _head_mask(self.sites[site] if heads is None else heads, activation.shape[2], device)
-            is_replaced = is_replaced[..., None] & is_chosen_head
-        return torch.where(is_replaced[..., None], value.to(activation), activation)
+def mask_of(change: Change, length: int) -> Tensor:
+    """At the last `length` positions."""
+    return (change.mask() if callable(change.mask) else change.mask)[:, -length:]
+
+
+def unit_of(node: Node) -> int:
+    """Its place at its site."""
+    return node.head if isinstance(node, Head) else node.number if isinstance(node, Neuron) else 0
+
+
+def _flags(view: View, size: int, chosen: Iterable[int]) -> Tensor:
+    """Filled in place, since a list would have to be copied to the device."""
+    flags = torch.zeros(size, dtype=torch.bool, device=view.device)
+    for index in chosen:
+        flags[index].fill_(True)
+    return flags
+
+
+def node_changes(view: View, nodes: Iterable[Node]) -> list[Change]:
+    units: dict[Site, list[int]] = {}
+    for node in nodes:
+        units.setdefault(view.site(node), []).append(unit_of(node))
+    return [NodeChange(site, _flags(view, view.n_units(site), units[site])[None, None]) for site in units]
+
+
+def changes_to(view: View, nodes: list[Node], readers: Iterable[Reader], *, freeze_scale: bool) -> list[Change]:
+    """These nodes as these readers see them, or with none as all do."""
+    if readers := tuple(readers):
+        return [EdgeChange.between(view, nodes, readers, freeze_scale=freeze_scale)]
+    return node_changes(view, nodes)
+
+
+def sites_of(changes: Iterable[Change]) -> list[Site]:
+    return list(dict.fromkeys(site for change in changes for site in change.sites))

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from tl_circuits.inputs.batch import Batch
-from tl_circuits.model.view import View
 from tl_circuits.passes.runs import Run
 
 
@@ -13,8 +11,3 @@ def token_labels(run: Run) -> dict[str, Any]:
     texts = run.view.vocabulary.texts(ids.flatten().tolist())
     rows = [texts[first : first + length] for first in range(0, len(texts), length)]
     return {"_tokens": rows, "_ids": ids.clone()}
-
-
-def longest_row(view: View, batch: Batch) -> list[str]:
-    """Its tokens stand for every row's, in a result that is a mean over rows."""
-    return view.vocabulary.texts(batch.tokens[int(batch.lengths.argmax())].tolist())

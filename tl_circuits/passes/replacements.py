@@ -1,55 +1,28 @@
 """What stands in for a node's activation: zero, its mean, or what it was on another input."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
-from jaxtyping import Bool
+import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError, check_choice
-from tl_circuits.core.graph import Mlp, Node
-from tl_circuits.core.heads import Head
 from tl_circuits.inputs.batch import Batch
+from tl_circuits.inputs.positions import Mask, as_positions, position_mask
 from tl_circuits.inputs.reading import Input
-from tl_circuits.model.hooks import hook_name, suspended
-from tl_circuits.model.library import ActivationCache
+from tl_circuits.model.anatomy import Site
+from tl_circuits.model.hooks import suspended
 from tl_circuits.model.view import View
-from tl_circuits.passes.probes import run_or_probe
+from tl_circuits.passes.layout import Layout, PassWatcher
 from tl_circuits.passes.runs import Run
 
 Mode = Literal["mean", "zero", "resample"]
 
-
-class Site(NamedTuple):
-    """The activation that holds what a node writes. All the heads of a layer share one, [batch, seq, head, d_head]."""
-
-    activation: Literal["resid_pre", "z", "mlp_out"]
-    layer: int
-
-    @classmethod
-    def of(cls, node: Node) -> "Site":
-        if isinstance(node, Head):
-            return cls("z", node.layer)
-        if isinstance(node, Mlp):
-            return cls("mlp_out", node.layer)
-        return cls("resid_pre", 0)  # The embedding.
-
-    @property
-    def hook(self) -> str:
-        return hook_name(self.activation, self.layer)
-
-    @property
-    def holds_heads(self) -> bool:
-        return self.activation == "z"
-
-
-EMBEDDING = Site("resid_pre", 0)
-
-
-def sites_of(nodes: Iterable[Node]) -> list[Site]:
-    return list(dict.fromkeys(map(Site.of, nodes)))
+_FIRST, _LATER, _UNUSED = range(3)  # The slots of a table of means that come before those for single positions.
+_MOST_LENGTHS = 20  # A length that fewer than one row in this many has is too rare to have means of its own.
 
 
 def check_mode(mode: Mode, reference: Input | None) -> None:
@@ -58,66 +31,165 @@ def check_mode(mode: Mode, reference: Input | None) -> None:
         raise CircuitsError("mode='resample' needs reference=, an input of the same shape to take activations from.")
 
 
-def _sum_over_tokens(real: Bool[Tensor, "batch seq"], activation: Tensor) -> Tensor:
-    without_padding = activation.flatten(2).where(real[..., None], 0)
-    return without_padding.sum((0, 1)).view(activation.shape[2:])
+class Source(Protocol):
+    def placed(self, site: Site, layout: Layout) -> Tensor:
+        """What takes the place of this site's activation, in a pass that is laid out so."""
 
 
-@dataclass(frozen=True, eq=False)
-class Replacement:
-    """A value for each site. With a `reference` they are [batch, seq, ...], and otherwise one fits every position."""
+class Zeros:
+    def placed(self, site: Site, layout: Layout) -> Tensor:
+        return layout.index.new_zeros(())
 
-    values: dict[Site, Tensor] = field(default_factory=dict)
-    reference: Batch | None = None
+
+class Means:
+    """The first position is never pooled with the rest, since what is written there can be 200 times as large.
+
+    With `by_position`, a row as long as several of the reference's gets their mean at each position. Prompts made from
+    one template then keep what the template gives each position, and lose only what varies.
+    """
+
+    def __init__(self, reference: Batch, *, by_position: bool) -> None:
+        first_slots, n_slots = [0] * (reference.length + 2), _UNUSED + 1
+        for length, count in Counter(reference.lengths.tolist() if by_position else ()).items():
+            if count >= max(2, len(reference) / _MOST_LENGTHS):
+                first_slots[length], n_slots = n_slots, n_slots + length
+        self._first_slots, self._n_slots = reference.tokens.new_tensor(first_slots), n_slots
+        self._totals: dict[Site, Tensor] = {}
+        whole = Layout.of(reference, slice(None), reference.length)
+        self._counts = self._summed(torch.ones_like(whole.index), whole)
 
     @classmethod
-    def zero(cls, view: View, sites: list[Site]) -> "Replacement":
-        return cls(dict.fromkeys(sites, view.raw_W_E.new_zeros(())))
-
-    @classmethod
-    def mean(cls, run: Run, sites: list[Site]) -> "Replacement":
-        totals: list[Any] = [0] * len(sites)
-        with suspended(run.view.model):
+    def of(cls, run: Run, sites: list[Site], *, by_position: bool) -> "Means":
+        means = cls(run.entire, by_position=by_position)
+        with suspended(run.view.model), torch.no_grad():
             for piece in run.pieces("Means"):
-                sums = piece.get([site.hook for site in sites], partial(_sum_over_tokens, piece.batch.real))
-                totals = [total + part for total, part in zip(totals, sums, strict=True)]
-        count = run.batch.real.sum()
-        return cls({site: total / count for site, total in zip(sites, totals, strict=True)})
+                for site, activation in zip(sites, piece.get(site.hook for site in sites), strict=True):
+                    means.add(site, activation, piece.layout)
+        return means
 
-    @classmethod
-    def resampled(cls, run: Run, sites: list[Site]) -> "Replacement":
-        """The caller decides whether the user's hooks are felt."""
-        activations = run.get(site.hook for site in sites)
-        return cls(dict(zip(sites, activations, strict=True)), run.batch)
+    def __contains__(self, site: Site) -> bool:
+        return site in self._totals
 
-    @classmethod
-    def of(
-        cls,
-        view: View,
-        sites: list[Site],
-        mode: Mode,
-        reference: Input | None,
-        cache: ActivationCache | None,
-        seed: int,
-    ) -> "Replacement":
-        """For the user's own passes, whose rows will be padded as the reference's were given."""
-        check_mode(mode, reference)
-        if mode == "zero" or not sites:
-            return cls.zero(view, sites)
-        run = run_or_probe(view, reference, cache, seed=seed)
-        if mode == "mean":
-            return cls.mean(run, sites)
-        with suspended(view.model):
-            values = cls.resampled(run, sites).values
-        as_given = run.batch.as_given
-        rows = Batch(as_given(run.batch.tokens), as_given(run.batch.real))
-        return cls({site: as_given(value).clone() for site, value in values.items()}, rows)
+    def _slots(self, layout: Layout) -> tuple[Int[Tensor, "batch seq"], Int[Tensor, "batch seq"]]:
+        """Each place's pooled slot, and its own if it has one."""
+        first_slot = self._first_slots[layout.lengths.clamp(max=len(self._first_slots) - 1)]
+        own = (first_slot + layout.index).where(layout.is_prompt & (first_slot > 0), _UNUSED)
+        return (layout.index != 0).long(), own
 
-    def check_fits(self, batch: int, length: int) -> None:
-        reference = self.reference
-        if reference is not None and (reference.length != length or len(reference) not in (1, batch)):
+    def _summed(self, values: Tensor, layout: Layout) -> Tensor:
+        pooled, own = self._slots(layout)
+        totals = values.new_zeros(self._n_slots, *values.shape[2:])
+        for slots in (pooled.where(layout.is_prompt, _UNUSED), own):
+            totals.index_add_(0, slots.flatten(), values.flatten(0, 1))
+        return totals
+
+    def add(self, site: Site, activation: Tensor, layout: Layout) -> None:
+        self._totals[site] = self._totals.get(site, 0) + self._summed(activation, layout)
+
+    def placed(self, site: Site, layout: Layout) -> Tensor:
+        pooled, own = self._slots(layout)
+        slots = own.where(own != _UNUSED, pooled)
+        slots = slots.where(self._counts[slots] > 0, _FIRST)  # The reference may be a single token.
+        totals = self._totals[site][slots]
+        return totals / self._counts[slots].view(*slots.shape, *[1] * (totals.ndim - 2))
+
+
+class Resampled:
+    def __init__(self, run: Run, sites: list[Site]) -> None:
+        self._reference = run.batch
+        with suspended(run.view.model):
+            activations = run.get(site.hook for site in sites)
+        self._values = {site: site.by_position(value).clone() for site, value in zip(sites, activations, strict=True)}
+        self._checked: Batch | None = None
+
+    def _check_fits(self, prompts: Batch) -> None:
+        reference = self._reference
+        if reference.length != prompts.length or len(reference) not in (1, len(prompts)):
             raise CircuitsError(
-                f"The reference is shaped {list(reference.tokens.shape)} and this input {[batch, length]}. "
+                f"The reference is shaped {list(reference.tokens.shape)} and this input {list(prompts.tokens.shape)}. "
                 "Resampling needs the same length, and one row or as many. mode='mean' fits any input. "
                 "When generating, pass use_past_kv_cache=False."
             )
+        for (row,) in (prompts.lengths > reference.lengths).nonzero().tolist():
+            raise CircuitsError(
+                f"Row {row} of the input has real tokens where the reference has padding. Pair rows of equal length."
+            )
+
+    def placed(self, site: Site, layout: Layout) -> Tensor:
+        if layout.prompts is not self._checked:
+            self._check_fits(layout.prompts)
+            self._checked = layout.prompts
+        if layout.index.shape[1] > layout.prompts.length:
+            raise CircuitsError("A reference has nothing to resample along an answer. Measure a single token.")
+        return layout.placed(self._values[site])
+
+
+class Replacement(Protocol):
+    @property
+    def depends_on_position(self) -> bool: ...
+
+    def at(self, site: Site, activation: Tensor) -> tuple[Tensor, Mask | None]:
+        """What takes this activation's place, and where if not everywhere. It is asked once for each pass."""
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """For our own passes. One may hold only the last positions, so tensors are lined up at their ends."""
+
+    values: dict[Site, Tensor]
+    covered: Mask | None = None
+    depends_on_position = False  # The runner lines them up, even with a key-value cache.
+
+    def at(self, site: Site, activation: Tensor) -> tuple[Tensor, Mask | None]:
+        value, last = self.values[site], slice(-activation.shape[1], None)
+        return value[:, last] if value.ndim else value, None if self.covered is None else self.covered[:, last]
+
+
+class ForAnyPass:
+    """For the user's passes, and for ours inside their `with` block. With no `source`, it is the input's own mean."""
+
+    def __init__(
+        self, view: View, sites: list[Site], source: Source | None, positions: Any, *, has_positions: bool = False
+    ) -> None:
+        self._view, self._sites, self._source, self._positions = view, sites, source, as_positions(positions)
+        self.watcher = PassWatcher(view)
+        self.depends_on_position = has_positions or self._positions is not None or isinstance(source, Resampled)
+        self.needs_layout = self.depends_on_position or not isinstance(source, Zeros)
+        self.forget()
+
+    def forget(self) -> None:
+        self.watcher.forget()
+        self._means: tuple[Batch, Means] | None = None
+        self._covered: tuple[Batch, Mask] | None = None
+
+    def at(self, site: Site, activation: Tensor) -> tuple[Tensor, Mask | None]:
+        if not self.needs_layout:
+            return activation.new_zeros(()), None
+        layout, of_prompt = self.watcher.layouts(site, activation)
+        source = self._source or self._own_means(site, activation, of_prompt)
+        value = source.placed(site, of_prompt if isinstance(source, Means) else layout)
+        return value, None if self._positions is None else layout.placed(self._mask(layout)) & layout.is_prompt
+
+    def _own_means(self, site: Site, activation: Tensor, layout: Layout) -> Means:
+        """They come from a plain run of the same input, or if its tokens can't be seen, from this pass itself."""
+        known = self._means
+        if known is None or known[0] is not layout.prompts:
+            means = Means(layout.prompts, by_position=False)
+            with suppress(CircuitsError):  # A pass that the user stops early may not reach every site.
+                if layout.has_ids:
+                    means = Means.of(Run(self._view, layout.prompts), self._sites, by_position=False)
+            self._means = known = layout.prompts, means
+        if site not in known[1]:
+            known[1].add(site, self._view.take(activation), layout)
+        return known[1]
+
+    def _mask(self, layout: Layout) -> Mask:
+        known = self._covered
+        if known is None or known[0] is not layout.prompts:
+            if isinstance(self._positions, tuple) and not layout.has_ids:
+                raise CircuitsError("This pass does not begin from tokens, so text can't name its positions.")
+            self._covered = known = (
+                layout.prompts,
+                position_mask(self._positions, layout.prompts, self._view.vocabulary),
+            )
+        return known[1]

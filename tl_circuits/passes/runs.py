@@ -12,11 +12,12 @@ from tl_circuits.core.progress import progress
 from tl_circuits.inputs.batch import Batch
 from tl_circuits.inputs.reading import as_batch
 from tl_circuits.model.checks import Gap, rounding_of, vector_gap
-from tl_circuits.model.hooks import LOGITS, has_hooks, hook_name, output_has_hooks
+from tl_circuits.model.hooks import LOGITS, has_hooks, output_has_hooks
 from tl_circuits.model.library import ActivationCache
 from tl_circuits.model.parts.norms import Stream
 from tl_circuits.model.view import View
 from tl_circuits.passes.caches import Cache
+from tl_circuits.passes.layout import Layout, announced
 
 _NORMED = "ln_final.hook_normalized"
 
@@ -47,6 +48,10 @@ class Run:
     def notes(self) -> tuple[str, ...]:
         return self.entire.notes
 
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.entire, self.rows, self.entire.length)
+
     def pieces(self, description: str, numbers_per_token: int = 0) -> Iterator["Run"]:
         """A few rows at a time, so that memory does not grow with the input."""
         view, length = self.view, self.entire.length
@@ -63,7 +68,8 @@ class Run:
         if self.cache is not None:
             cached = self.cache.get(names, self.rows)
             return cached if reduce is None else [reduce(activation) for activation in cached]
-        seen = self.view.record(self.batch.tokens, names, reduce)
+        with announced(self.layout):
+            seen = self.view.record(self.batch.tokens, names, reduce)
         return [seen[name] for name in names]
 
     def named(self, names: Iterable[str]) -> dict[str, Tensor]:
@@ -81,7 +87,7 @@ class Run:
         """The residual stream before the final norm."""
         if self.view.heads.n_layers == 0:
             return self.view.embed(self.batch.tokens)
-        return self.get([hook_name("resid_post", self.view.heads.n_layers - 1)])[0]
+        return self.get([self.view.last_stream])[0]
 
     @property
     def output_is_hooked(self) -> bool:
@@ -92,7 +98,8 @@ class Run:
         return output_has_hooks(model)
 
     def own_logits(self) -> Float[Tensor, "batch seq vocab"]:
-        return self.view.record(self.batch.tokens, [LOGITS])[LOGITS]
+        with announced(self.layout):
+            return self.view.record(self.batch.tokens, [LOGITS])[LOGITS]
 
     def output_gaps(self, final: Stream) -> list[Gap]:
         """Whether this run's logits follow from its final stream. With no hooks there, `read` has shown that."""

@@ -19,7 +19,7 @@ from torch import Tensor
 from tl_circuits.core.devices import check_fits
 from tl_circuits.core.graph import EMBED, Node, Path
 from tl_circuits.core.heads import Head, HeadLike
-from tl_circuits.inputs.positions import one_for_each_row
+from tl_circuits.inputs.positions import OnePosition, one_for_each_row
 from tl_circuits.inputs.reading import Input
 from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.library import ActivationCache, Model
@@ -106,7 +106,7 @@ class _Sides:
             parts.update(self._read_each_head(layer, z).items())
 
         sides = self._token_and_position()
-        for node in self.view.wiring.writers()[1 : len(parts)]:
+        for node in self.view.wiring.writers[1 : len(parts)]:
             sides[_Side(str(node), str(node), None)] = parts[node]
         biases = sum(frozen.constants[: self.layer], start=torch.zeros_like(frozen.embedded))
         return sides | self._bias(biases)
@@ -216,7 +216,7 @@ def expand_attention(
     input: Input,
     head: HeadLike,
     *,
-    destination: int | list[int] | None = None,
+    destination: OnePosition | None = None,
     max_order: int | None = None,
     cache: ActivationCache | None = None,
 ) -> Expansion:
@@ -230,7 +230,8 @@ def expand_attention(
         model: A TransformerLens model.
         input: Text, a list of texts, or token ids.
         head: The head to explain, such as `"L1H0"`.
-        destination: The one position to explain, or one for each row. -1 is each row's last. By default all are.
+        destination: The one position to explain, or its text, or one for each row. -1 is each row's last.
+            By default all are.
         max_order: Paths through more heads than this go into one side, `remainder`. Over 10,000 terms are refused.
             So by default, on a model with MLPs or with many layers, a side is all that one head or MLP wrote.
         cache: The `ActivationCache` of this input, to save a run.
@@ -254,7 +255,7 @@ def expand_attention(
     title = f"Terms (query side, key side) of {chosen}'s attention scores"
     destinations = None
     if destination is not None:
-        destinations = one_for_each_row("destination", destination, run.batch.lengths)
+        destinations = one_for_each_row("destination", destination, run.batch, view.vocabulary)
         title += f", at position {destination}"
 
     expand = partial(_expand, run, chosen, order, destinations)

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.vocabulary import TokensLike
-from tl_circuits.inputs.positions import one_for_each_row
+from tl_circuits.inputs.answers import spacing_notes
+from tl_circuits.inputs.batch import Batch
+from tl_circuits.inputs.positions import OnePosition, one_for_each_row
 from tl_circuits.inputs.reading import Input
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.support import EVERY_PART, read
@@ -22,7 +25,10 @@ Ids = Int[Tensor, "batch seq"]
 
 @dataclass(frozen=True)
 class ChosenLogit:
-    """The logit of `target`, less that of `versus`. `exists` is false at padding, and where a token has no logit."""
+    """The logit of `target`, less that of `versus`. `exists` is false at padding, and where a token has no logit.
+
+    With no `versus`, the mean logit takes its place. The softmax can't see what is added to every logit alike.
+    """
 
     run: Run
     target: Ids
@@ -30,6 +36,7 @@ class ChosenLogit:
     exists: Bool[Tensor, "batch read"]
     positions: OneForEachRow | None
     title: str
+    spacing_notes: tuple[str, ...]
 
     @classmethod
     def of(
@@ -39,7 +46,7 @@ class ChosenLogit:
         cache: ActivationCache | None,
         target: TokensLike | Tensor | None,
         versus: TokensLike | Tensor | None,
-        position: int | list[int] | None,
+        position: OnePosition | None,
     ) -> "ChosenLogit":
         view = read(model, *EVERY_PART)
         run = Run.of(view, input, cache, min_length=2 if target is None else 1)
@@ -61,20 +68,26 @@ class ChosenLogit:
             exists = exists & has_logit[:, : exists.shape[1]]
         else:
             title += f", at position {position}"
-            positions = one_for_each_row("position", position, exists.sum(1))
+            positions = one_for_each_row("position", position, run.batch, view.vocabulary, exists.sum(1))
             exists = has_logit.gather(1, positions[:, None])
 
         last_output = view.n_outputs - 1
         if not exists.any():
             raise CircuitsError(f"No next token here has a logit: those run to {last_output}. Give target=.")
-        return cls(run, target_ids.clamp(max=last_output), versus_ids, exists, positions, title)
+        notes: tuple[str, ...] = ()
+        if positions is not None:
+            prompts = Batch(run.batch.tokens, torch.arange(run.batch.length, device=view.device) <= positions[:, None])
+            notes = spacing_notes(view, prompts, "target", target) + spacing_notes(view, prompts, "versus", versus)
+        return cls(run, target_ids.clamp(max=last_output), versus_ids, exists, positions, title, notes)
 
     def direction_and_bias(self, rows: slice, frozen: Frozen) -> tuple[Direction, Term]:
         """In a frozen run, the logit is `final stream · direction + bias`."""
         unembedding = frozen.unembedding
         target = frozen.at_positions(self.target[rows])
         direction, bias = unembedding.directions(target), unembedding.bias_of(target)
-        if self.versus is not None:
+        if self.versus is None:
+            direction, bias = direction - unembedding.mean_direction, bias - unembedding.b.mean()
+        else:
             versus = frozen.at_positions(self.versus[rows])
             direction = direction - unembedding.directions(versus)
             bias = bias - unembedding.bias_of(versus)
@@ -84,9 +97,9 @@ class ChosenLogit:
     def notes(self) -> tuple[str, ...]:
         cap = self.run.view.unembedding.soft_cap
         if cap is None:
-            return self.run.notes
+            return self.run.notes + self.spacing_notes
         capped = f"The terms sum to what enters the model's soft cap, which then gives {cap} * tanh(logit / {cap})."
-        return (*self.run.notes, capped)
+        return (*self.run.notes, *self.spacing_notes, capped)
 
 
 def _output_ids(run: Run, tokens: TokensLike | Tensor) -> Ids:

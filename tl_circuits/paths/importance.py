@@ -21,6 +21,7 @@ from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.scored import Scored, scored_predictions
 from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.hooks import attached, hook_name
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.parts.norms import Stream
 from tl_circuits.model.support import read_linear
@@ -169,17 +170,24 @@ def term_importance(
     )
 
 
-def _without_composition(frozen: Frozen, cut: str) -> Stream:
-    """The final stream when every query, key or value, as `cut` says, reads only the embedding and the biases."""
-    stream, without_heads = frozen.embedded, _streams_without_heads(frozen)
-    for layer, attention in enumerate(frozen.layers):
-        normed = {}
-        for kind in "QKV":
-            seen = without_heads[layer] if kind == cut else stream
-            normed[kind] = attention.norm.affine(seen / frozen.scales[layer])
-        z = attention.pattern_of(normed["Q"], normed["K"]) @ attention.project("V", normed["V"])
-        stream = stream + attention.output_norm.affine(attention.summed(z) / frozen.output_scales[layer])
-    return stream
+def _without_composition(piece: Run, frozen: Frozen, kind: str) -> Stream:
+    """The model's final stream when every query, key or value reads only the embedding and the biases."""
+    view, hooks = piece.view, []
+    for layer, (attention, stream) in enumerate(zip(frozen.layers, _streams_without_heads(frozen), strict=False)):
+        projected = attention.project(kind, attention.norm.affine(stream / frozen.scales[layer])).transpose(1, 2)
+        hooks.append((hook_name(kind.lower(), layer), partial(_put, projected)))
+        for norm, scale in (("ln1", frozen.scales[layer]), ("ln1_post", frozen.output_scales[layer])):
+            if (name := f"blocks.{layer}.{norm}.hook_scale") in view.points and attention.norm.rescales:
+                hooks.append((name, partial(_put, scale)))
+    with attached(view.points, hooks), view.in_float32():
+        return piece.final_stream()
+
+
+def _put(value: Tensor, activation: Tensor, hook: Any) -> Tensor:
+    """Heads that share a key have one between them, and a model may have a norm's scale for each head."""
+    if value.ndim < activation.ndim:
+        return value[:, :, None].expand_as(activation).to(activation)
+    return value[:, :, :: value.shape[2] // activation.shape[2]].to(activation).contiguous()
 
 
 def _measure_cuts(run: Run, scored: Scored, pieces: Pieces) -> TokenMean:
@@ -188,7 +196,8 @@ def _measure_cuts(run: Run, scored: Scored, pieces: Pieces) -> TokenMean:
     for rows, frozen in pieces:
         # The patterns are made afresh here, so an edit to the real ones would count as an effect of the cut.
         frozen.gaps += [frozen.pattern_gap(layer, run.rounding) for layer in range(len(frozen.layers))]
-        losses = torch.stack([frozen.losses(_without_composition(frozen, kind)) for kind in "QKV"])
+        piece = Run(run.view, run.entire, rows=rows)
+        losses = torch.stack([frozen.losses(_without_composition(piece, frozen, kind)) for kind in "QKV"])
         increases = losses - frozen.losses(frozen.final)
         means.add(torch.stack([losses, increases]), scored.mask[rows])
     return means

@@ -6,6 +6,7 @@ There is one such sum for each source `x`: the embedding, and each MLP's output.
 `u` is the unembedding of the token being explained, so no term ever spans the vocabulary.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from tl_circuits.core.devices import check_fits
 from tl_circuits.core.graph import EMBED, Node, NodesLike, Path
 from tl_circuits.core.heads import Head
 from tl_circuits.core.vocabulary import TokensLike
+from tl_circuits.inputs.positions import OnePosition
 from tl_circuits.inputs.reading import Input
 from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.library import ActivationCache, Model
@@ -29,7 +31,7 @@ from tl_circuits.passes.labels import token_labels
 from tl_circuits.paths.chosen_logit import ChosenLogit, Direction, Term
 from tl_circuits.paths.frozen import Frozen, Pieces, ZWhereRead, on_frozen_run
 from tl_circuits.paths.orders import MAX_TERMS, check_terms, count_paths, highest_order, listing_key
-from tl_circuits.results.expansion import Expansion
+from tl_circuits.results.expansion import OFFSET, Expansion
 from tl_circuits.results.scores import TokenPairs, counting_axis
 
 BySource = Float[Tensor, "batch read source"]
@@ -60,12 +62,18 @@ class _Terms:
                 terms[path_so_far.then(head)] = term
         return {path: terms[path] for path in sorted(terms, key=listing_key)}
 
-    def remainder_and_bias(self, listed: Term) -> dict[str, Term]:
+    def after_paths(self, listed: Term) -> dict[str, Term]:
         """The rest of the logit, given the sum of the paths that are listed."""
         of_biases = self._of(self.frozen.of_biases(self.n_layers))
-        return {"remainder": self._of(self.frozen.final) - of_biases - listed, "bias": of_biases + self.bias}
+        remainder = self._of(self.frozen.final) - of_biases - listed
+        return {"remainder": remainder, "bias": of_biases + self.bias, OFFSET: self._mean_logit()}
 
-    def of_writers(self, writers: list[Node]) -> list[Term]:
+    def _mean_logit(self) -> Term:
+        frozen = self.frozen
+        scaled = frozen.at_positions(frozen.final / frozen.final_scale)
+        return scaled @ frozen.unembedding.mean_direction + frozen.unembedding.b.mean()
+
+    def of_writers(self, writers: Sequence[Node]) -> list[Term]:
         """All that each node writes, whichever paths it came by, and last what the biases write."""
         terms: dict[Node, Term] = {source: self._of(x) for source, x in self.frozen.sources.items()}
         for layer, stream in enumerate(self.frozen.streams):
@@ -84,22 +92,26 @@ class _Expanded(NamedTuple):
 
 
 def _chosen_order(view: View, max_order: int | None) -> int:
-    """By default the highest that keeps within the limit, with room for the remainder and the bias."""
+    """By default the highest that keeps within the limit, with room for the terms that are not paths."""
     n_layers = view.heads.n_layers
     order = highest_order(n_layers, max_order)
     if max_order is None:
-        while order > 0 and count_paths(view.wiring, n_layers, order) + 2 > MAX_TERMS:
+        while order > 0 and count_paths(view.wiring, n_layers, order) + 3 > MAX_TERMS:
             order -= 1
     return order
 
 
-def _names_after_paths(view: View, order: int) -> list[str]:
-    return ["remainder", "bias"] if order < view.heads.n_layers else ["bias"]
+def _last_names(logit: ChosenLogit) -> list[str]:
+    return ["bias", OFFSET] if logit.versus is None else ["bias"]
+
+
+def _names_after_paths(logit: ChosenLogit, order: int) -> list[str]:
+    return ["remainder"] * (order < logit.run.view.heads.n_layers) + _last_names(logit)
 
 
 def _expand(logit: ChosenLogit, order: int, pieces: Pieces) -> _Expanded:
     view = logit.run.view
-    writers, last_names = view.wiring.writers(), _names_after_paths(view, order)
+    writers, last_names = view.wiring.writers, _names_after_paths(logit, order)
     n_terms = count_paths(view.wiring, view.heads.n_layers, order) + len(last_names)
     check_terms(n_terms, "expand_logits")
     n_bytes = 3 * (n_terms + len(writers)) * logit.exists.numel() * view.dtype.itemsize
@@ -107,27 +119,28 @@ def _expand(logit: ChosenLogit, order: int, pieces: Pieces) -> _Expanded:
 
     n_rows, n_read = logit.exists.shape  # A row's last position has no next token, so it may not be read.
     by_path = torch.empty(n_terms, n_rows, n_read, dtype=view.dtype, device=view.device)
-    by_writer = by_path.new_empty(len(writers) + 1, n_rows, n_read)
+    by_writer = by_path.new_empty(len(writers) + len(_last_names(logit)), n_rows, n_read)
     for rows, frozen in pieces:
         terms = _Terms(frozen, *logit.direction_and_bias(rows, frozen))
         paths = terms.of_paths(order)
         listed = torch.stack(list(paths.values()))
-        rest = terms.remainder_and_bias(listed.sum(0))
+        rest = terms.after_paths(listed.sum(0))
         by_path[: len(paths), rows] = listed[..., :n_read]
         by_path[len(paths) :, rows] = torch.stack([rest[name] for name in last_names])[..., :n_read]
-        by_writer[:, rows] = torch.stack(terms.of_writers(writers))[..., :n_read]
+        offset = [rest[OFFSET]] if logit.versus is None else []
+        by_writer[:, rows] = torch.stack(terms.of_writers(writers) + offset)[..., :n_read]
     for values in (by_path, by_writer):
         values.masked_fill_(~logit.exists, torch.nan)
     return _Expanded(list(paths), by_path, by_writer)
 
 
-def _labels(view: View, paths: list[Path], order: int) -> pd.DataFrame:
+def _labels(logit: ChosenLogit, paths: list[Path], order: int) -> pd.DataFrame:
     """Each term's name, and the groups that `.by("order")` and `.by("layer")` put it in."""
     rows: list[tuple[str, int | str, int | str]] = []
     for path in paths:
-        last_layer = "direct" if path.last is None or path.last == EMBED else view.wiring.layer(path.last)
+        last_layer = "direct" if path.last is None or path.last == EMBED else logit.run.view.wiring.layer(path.last)
         rows.append((path.label, path.order, last_layer))
-    rows += [(name, name, name) for name in _names_after_paths(view, order)]
+    rows += [(name, name, name) for name in _names_after_paths(logit, order)]
     return pd.DataFrame(rows, columns=["term", "order", "layer"])
 
 
@@ -138,7 +151,7 @@ def expand_logits(
     *,
     target: TokensLike | Tensor | None = None,
     versus: TokensLike | Tensor | None = None,
-    position: int | list[int] | None = None,
+    position: OnePosition | None = None,
     max_order: int | None = None,
     cache: ActivationCache | None = None,
 ) -> Expansion:
@@ -149,13 +162,17 @@ def expand_logits(
     wrote, as in `L0H7 -> L1H2`), and `bias`, for all that began as an attention layer's or the unembedding's bias.
     Each MLP's output begins paths too (`MLP0`, `MLP0 -> L9H9`).
 
+    With no `versus`, each term is what it adds to this logit beyond what it adds to the mean logit, which changes no
+    prediction. A last term, `offset`, holds that mean. Rankings and plots leave it out.
+
     Args:
         model: A TransformerLens model.
         input: Text, a list of texts, or token ids.
         target: The token to explain: one token, one for each row, or ids shaped like the input. By default it is the
             actual next token at each position.
         versus: A token whose logit is subtracted, given in the same way.
-        position: The one position to explain, or one for each row. -1 is each row's last. By default all are.
+        position: The one position to explain, or its text, or one for each row. -1 is each row's last.
+            By default all are.
         max_order: Paths through more heads than this go into one term, `remainder`. By default it is the highest
             that makes at most 10,000 terms.
         cache: The `ActivationCache` of this input, to save a run.
@@ -170,7 +187,7 @@ def expand_logits(
         >>> model = tlc.load("mini-2l")
         >>> paths = tlc.expand_logits(model, "Captain Ahab saw the whale, and Captain", target=" Ahab", position=-1)
         >>> paths.by("order").labels
-        ['order 0', 'order 1', 'order 2', 'bias']
+        ['order 0', 'order 1', 'order 2', 'bias', 'offset']
         >>> paths.by("head").top(1)["term"].tolist()  # An induction head.
         ['L1H0']
     """
@@ -184,14 +201,14 @@ def expand_logits(
         conventions["max_order"] = max_order
     elif order < view.heads.n_layers:
         conventions["max_order"] = order
-    heads_and_mlps = [str(node) for node in view.wiring.writers()[1:]]
+    heads_and_mlps = [str(node) for node in view.wiring.writers[1:]]
     return Expansion(
         title=f"Paths to {logit.title}",
         tensor=expanded.by_path,
         conventions=conventions,
         notes=logit.notes,
-        _terms=_labels(view, expanded.paths, order),
-        _by_head=(["direct", *heads_and_mlps, "bias"], expanded.by_writer),
+        _terms=_labels(logit, expanded.paths, order),
+        _by_head=(["direct", *heads_and_mlps, *_last_names(logit)], expanded.by_writer),
         _positions=logit.positions,
         **token_labels(run),
     )
@@ -235,7 +252,7 @@ def term_sources(
     *,
     target: TokensLike | Tensor | None = None,
     versus: TokensLike | Tensor | None = None,
-    position: int | list[int] | None = None,
+    position: OnePosition | None = None,
     cache: ActivationCache | None = None,
 ) -> TokenPairs:
     """Which tokens a path took its information from: one term of `expand_logits`, divided among them.
@@ -250,7 +267,8 @@ def term_sources(
         target: The token to explain: one token, one for each row, or ids shaped like the input. By default it is the
             actual next token at each position.
         versus: A token whose logit is subtracted, given in the same way.
-        position: The one destination to explain, or one for each row. -1 is each row's last. By default all are.
+        position: The one destination to explain, or one for each row. -1 is each row's last.
+            By default all are.
         cache: The `ActivationCache` of this input, to save a run.
 
     Returns:

@@ -3,8 +3,9 @@
 from math import comb
 
 from tl_circuits.core.errors import CircuitsError, check_count
-from tl_circuits.core.graph import Mlp, Path, Wiring
+from tl_circuits.core.graph import Mlp, Path
 from tl_circuits.core.heads import Head
+from tl_circuits.core.wiring import Wiring
 
 MAX_TERMS = 10_000
 
@@ -18,7 +19,7 @@ def listing_key(path: Path) -> tuple[int, int, tuple[Head, ...]]:
 def count_paths(wiring: Wiring, stop: int, order: int) -> int:
     """How many paths of at most this order end below layer `stop`."""
     # The embedding has `stop` layers after it, MLP0 one fewer, and so on.
-    layers_after_each_source = range(stop + 1) if wiring.has_mlps else [stop]
+    layers_after_each_source = range(stop + 1) if Mlp(0) in wiring.writer_index else [stop]
     total = 0
     for n_layers in layers_after_each_source:
         for n_steps in range(order + 1):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from tl_circuits.core.graph import EMBED, LOGITS, Edge, Mlp, Node
+from tl_circuits.core.graph import EMBED, LOGITS, Added, Edge, End, Mlp, Node
 from tl_circuits.core.heads import Head
 from tl_circuits.plots.style import BLUE, GREEN, GREY, ORANGE, Figure, blank, finish
 
@@ -17,14 +17,16 @@ Units = str | Mapping[Edge, str]  # What the numbers are: one name for all, or o
 _COLOURS = {"Q": ORANGE, "K": BLUE, "V": GREEN, None: "#555B63"}
 _NAMES = {"Q": "query", "K": "key", "V": "value", None: "MLP or logits"}
 _PORTS = {"Q": -0.018, "K": 0.0, "V": 0.018, None: 0.0}  # Where on a head each kind of edge arrives.
+_OF_STREAMS = {"resid_pre": -0.1, "resid_mid": 0.25, "resid_post": 0.75}
 _ROW_HEIGHT, _NEAREST = 44, 0.115
 _CLEAR, _BOWS = 0.055, [side * step / 50 for step in range(13) for side in (-1, 1)]
 
 
 def _level(node: Node) -> float:
-    if isinstance(node, Head | Mlp):
-        return node.layer + isinstance(node, Mlp) / 2
-    return -1 if node == EMBED else np.inf
+    if isinstance(node, End):
+        return -1 if node == EMBED else np.inf
+    within_layer = _OF_STREAMS[node.point] if isinstance(node, Added) else isinstance(node, Mlp) / 2
+    return node.layer + within_layer
 
 
 def _spread(wanted: list[float]) -> list[float]:

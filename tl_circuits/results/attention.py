@@ -1,11 +1,9 @@
 """Attention patterns to look at."""
 
-import html
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError, is_integer
@@ -16,10 +14,7 @@ from tl_circuits.plots.style import Figure
 from tl_circuits.results.scores import TokenPairs
 
 _MOST_SHOWN = 2**22
-_SCALED = (
-    "real_attention is the model's own weight. scaled_attention (attention in .df and .tensor) is that times the "
-    "size of what the head moves, as a share of the head's largest."
-)
+WEIGHTED = "weighted_attention"
 
 
 def _second_copy(tokens: Sequence[str]) -> int | None:
@@ -32,26 +27,29 @@ def _second_copy(tokens: Sequence[str]) -> int | None:
 class AttentionView(TokenPairs):
     """Patterns [batch, head, destination, source]. A notebook shows the first sequence with circuitsvis.
 
-    When they are value-weighted, `df` has the model's own weight as `real_attention`.
+    If they have a `weighted` figure, that is what the pictures show.
     """
 
     @property
     def labels(self) -> list[str]:
         return list(self._axes[1]["head"])
 
-    def _first_shown(self, k: int) -> tuple[pd.DataFrame, int]:
-        shown, count = super()._first_shown(k)
-        names = {"attention": "scaled_attention"} if self._extras else {}
-        return shown.rename(columns=names), count
+    @property
+    def weighted(self) -> Tensor:
+        """Attention times the size of what the head moves, as a share of the head's largest."""
+        if WEIGHTED not in self._extras:
+            raise CircuitsError("These patterns have no weighted figure. Make them with weighted=True.")
+        return self._extras[WEIGHTED]
 
-    def _remarks(self) -> list[str]:
-        return ([_SCALED] if self._extras else []) + super()._remarks()
+    @property
+    def _drawn(self) -> tuple[Tensor, str]:
+        return (self.weighted, "weighted attention") if self._extras else (self.tensor, "attention")
 
     def _patterns(self, row: int) -> Tensor:
         if not 0 <= row < len(self.tensor):
             raise CircuitsError(f"There is no row {row}: the input has {len(self.tensor)}, counted from 0.")
         length = int(self.tensor[row, 0, :, 0].isfinite().sum())
-        return self.tensor[row, :, :length, :length].cpu()
+        return self._drawn[0][row, :, :length, :length].cpu()
 
     def html(self, row: int = 0) -> str:
         """One sequence's circuitsvis view, which needs no network."""
@@ -78,7 +76,7 @@ class AttentionView(TokenPairs):
         if self._is_too_large:
             advice = "This is too large to draw at once. Name fewer heads, or call .html() or .plot(head)."
             return f"{super()._repr_html_()}<div><small>{advice}</small></div>"
-        return f"<div><b>{html.escape(self.title)}</b>{self.html()}</div>"
+        return f"<div><b>{self._drawn[1].capitalize()}</b>{self.html()}</div>"
 
     def _place_of(self, head: Any) -> int:
         if is_integer(head) and -len(self.labels) <= head < len(self.labels):
@@ -93,8 +91,8 @@ class AttentionView(TokenPairs):
         """A heat map of the first sequence, for one head: its name, or its index in `labels`."""
         index = self._place_of(head)
         pattern = self._patterns(0)[index]
-        tokens, title = self._labels(range(len(pattern))), f"{self.title}: {self.labels[index]}"
-        options: dict[str, Any] = {"x": "source", "y": "destination", "unit": self._unit, "limits": self._limits}
+        tokens, title = self._labels(range(len(pattern))), f"{self._drawn[1].capitalize()}: {self.labels[index]}"
+        options: dict[str, Any] = {"x": "source", "y": "destination", "unit": self._drawn[1], "limits": self._limits}
         figure = charts.heatmap(pattern.numpy(), tokens, tokens, title=title, **options)
         if start := _second_copy(self._tokens[0][: len(pattern)]):
             figure.add_hline(start - 0.5, line={"dash": "dash", "width": 1}, annotation_text="second copy ↓")

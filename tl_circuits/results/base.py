@@ -2,7 +2,7 @@
 
 import html
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -48,6 +48,7 @@ class Result:
     conventions: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     _is_difference: bool = False
+    _quantity: Hashable = None  # What is measured, where the unit alone does not say. Unlike ones do not subtract.
     _signed: bool = False  # Whether a large fall matters as much as a large rise, so that printing ranks by size.
 
     @property
@@ -88,6 +89,8 @@ class Result:
             return NotImplemented
         if type(self) is not type(other):
             raise refuse(f"kind: {self.title!r} and {other.title!r}")
+        if self._quantity != other._quantity:
+            raise refuse("what they measure", "Give both the same metric, or both a target.")
         own_fields = self._difference(other)
         further_notes = own_fields.pop("notes", ())
         changes = shared_fields(self, other, but_for=own_fields)

@@ -1,74 +1,108 @@
-"""Signed effects of nodes, perhaps position by position."""
+"""Signed effects of nodes or of units, perhaps position by position."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from tl_circuits.core.graph import Node, Wiring
-from tl_circuits.core.heads import Head
+from tl_circuits.core.graph import Node
+from tl_circuits.core.wiring import Wiring
 from tl_circuits.plots import charts
-from tl_circuits.plots.style import Figure, token_label
+from tl_circuits.plots.style import Figure, plain_label, token_label
+from tl_circuits.results.base import Ranking
 from tl_circuits.results.scores import Axis, Scores
 
 _MOST_ROWS = 32
+_GRID_NAMES = r"L\d+H(?P<head>\d+)|(?P<whole>MLP|ATTN)\d+|embed"
 
 
-def node_axis(wiring: Wiring, nodes: Sequence[Node]) -> Axis:
-    return {"layer": [wiring.layer(node) for node in nodes], "node": [str(node) for node in nodes]}
-
-
-def position_axis(positions: Sequence[int]) -> Axis:
-    return {"position": list(positions)}
+def node_axis(wiring: Wiring, groups: Mapping[str, Sequence[Node]]) -> dict[str, list[Any]]:
+    """A group's layer is that of its first node."""
+    return {"layer": [wiring.layer(group[0]) for group in groups.values()], "node": list(groups)}
 
 
 def by_size(frame: pd.DataFrame, column: str = "effect") -> pd.DataFrame:
     return frame.sort_values(column, key=abs, ascending=False, kind="stable")
 
 
-def _layer_label(layer: int) -> str:
-    return "embed" if layer < 0 else str(layer)
+def position_names(axis: Axis, texts: Sequence[str | None]) -> list[str]:
+    """Each position with its token, where every row has the same one."""
+    pairs = zip(next(iter(axis.values())), texts, strict=True)
+    return [
+        f"{token_label(text)} {plain_label(str(label))}" if text else plain_label(str(label)) for label, text in pairs
+    ]
+
+
+def described_names(frame: pd.DataFrame, column: str) -> list[str]:
+    """A neuron's name comes with the tokens that it fires on, and those that it writes."""
+    if "fires_on" not in frame:
+        return [plain_label(name) for name in frame[column]]
+    rows = frame[[column, "fires_on", "writes"]].itertuples(index=False)
+    return [
+        plain_label(f"{name}: {fires_on} → {writes}" if fires_on or writes else name) for name, fires_on, writes in rows
+    ]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class NodeEffects(Scores):
-    """Effects [node] or [node, position]. `top` ranks them by size, whatever their sign."""
+class _Effects(Scores):
+    """`top` ranks them by size, whatever their sign."""
 
-    _nodes: tuple[Node, ...]
-    _first_row: Sequence[str]  # The tokens that label the positions.
+    _texts: Sequence[str | None] = ()  # What each position spells.
+    _signed: bool = True
 
     def _ranked(self) -> pd.DataFrame:
         return by_size(self.df)
 
-    def plot(self) -> Figure:
-        """A map by layer and head, or by layer and position. There each cell is its layer's strongest node."""
-        return self._by_head() if self.tensor.ndim == 1 else self._by_position()
+    def _best(self, k: int, by: Ranking | None = None) -> tuple[pd.DataFrame, int]:
+        return self._best_cells(k, by or "size")
 
-    def _by_head(self) -> Figure:
+    def _map(self, values: Any, rows: list[str], columns: list[str], **options: Any) -> Figure:
+        return charts.heatmap(values, rows, columns, unit=self._unit, signed=True, **{"title": self.title} | options)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class NodeEffects(_Effects):
+    """Effects [node] or [node, position]. `top` ranks them by size, whatever their sign."""
+
+    def plot(self) -> Figure:
+        """A map by layer and head, or by node and position. Of many nodes, it has each layer's strongest."""
+        if self.tensor.ndim > 1:
+            return self._by_position()
         frame = self.df
-        frame = frame[frame["layer"] >= 0] if len(frame) > 1 else frame  # The embedding's would drown the rest.
-        column_of = {str(node): node.head if isinstance(node, Head) else np.inf for node in self._nodes}
-        frame = frame.assign(column=frame["node"].map(column_of))
-        grid, names = (frame.pivot(index="layer", columns="column", values=name) for name in ("effect", "node"))
-        columns = ["MLP" if column == np.inf else str(int(column)) for column in grid.columns]
-        rows = list(map(_layer_label, grid.index))
-        options: dict[str, Any] = {"title": self.title, "x": "head", "y": "layer", "unit": self._unit}
-        return charts.heatmap(grid.to_numpy(), rows, columns, names=names.to_numpy(), signed=True, **options)
+        is_on_grid = frame["node"].str.fullmatch(_GRID_NAMES) | frame["node"].str.contains("hook_resid")
+        if is_on_grid.all() and frame["node"].str.match(r"L\d+H|MLP").any():
+            return self._by_head(frame)
+        rows = by_size(frame).head(_MOST_ROWS)
+        options: dict[str, Any] = {"errors": rows["standard_error"], "title": self.title, "unit": self._unit}
+        return charts.bars(described_names(rows, "node"), rows["effect"], of="node", **options)
+
+    def _by_head(self, frame: pd.DataFrame) -> Figure:
+        frame = frame[frame["layer"] >= 0]  # The embedding's would drown the rest.
+        parts = frame["node"].str.extract(_GRID_NAMES)
+        frame = frame.assign(
+            column=parts["head"].fillna(parts["whole"]).fillna(frame["node"].str.split("hook_").str[-1])
+        )
+        columns = sorted(
+            set(frame["column"]), key=lambda name: (0, int(name), "") if name.isdecimal() else (1, 0, name)
+        )
+        grid, names = (
+            frame.pivot(index="layer", columns="column", values=name)[columns] for name in ("effect", "node")
+        )
+        return self._map(
+            grid.to_numpy(), list(map(str, grid.index)), columns, names=names.to_numpy(), x="head", y="layer"
+        )
 
     def _by_position(self) -> Figure:
-        frame, title, row = self.df, self.title, "node"
-        if len(self._nodes) > _MOST_ROWS:
-            frame, title, row = by_size(frame), f"{title}: each layer's strongest", "layer"
-            frame = frame[frame["layer"] >= 0].drop_duplicates(["layer", "position"])
-        frame = frame.assign(row=frame[row])
-        order = sorted(set(frame["layer"])) if row == "layer" else list(map(str, self._nodes))
-        grid, names = (frame.pivot(index="row", columns="position", values=n).loc[order] for n in ("effect", "node"))
-        columns = [f"{token_label(self._first_row[position])} {position}" for position in grid.columns]
-        options: dict[str, Any] = {"title": title, "x": "position", "y": row, "unit": self._unit}
-        return charts.heatmap(
-            grid.to_numpy(), list(map(str, order)), columns, names=names.to_numpy(), signed=True, **options
+        nodes, values = pd.DataFrame(self._axes[0]), pd.DataFrame(self.tensor.cpu().numpy())
+        columns = position_names(self._axes[1], self._texts)
+        if len(nodes) <= _MOST_ROWS or nodes["layer"].is_unique:
+            return self._map(values.to_numpy(), described_names(nodes, "node"), columns, x="position", y="node")
+        strongest = values[nodes["layer"] >= 0].abs().groupby(nodes["layer"]).idxmax()  # [layer, position]
+        grid = values.to_numpy()[strongest.to_numpy(), values.columns.to_numpy()]
+        names, title = nodes["node"].to_numpy()[strongest.to_numpy()], f"{self.title}: each layer's strongest"
+        return self._map(
+            grid, list(map(str, strongest.index)), columns, names=names, title=title, x="position", y="layer"
         )
 
 
@@ -78,3 +112,23 @@ class Patching(NodeEffects):
 
     clean: float
     corrupt: float
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class UnitEffects(_Effects):
+    """Effects [position, unit] at one hook point, such as those of an autoencoder's features."""
+
+    def plot(self) -> Figure:
+        """A map of the largest units, by position."""
+        largest = self.tensor.abs().sum(0).argsort(descending=True, stable=True)[:_MOST_ROWS]
+        values, rows = self.tensor[:, largest].T.cpu().numpy(), [f"unit {unit}" for unit in largest.tolist()]
+        return self._map(values, rows, position_names(self._axes[0], self._texts), x="position", y="unit")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Flow(_Effects):
+    """One head's effect [destination, source]: what it moves from where to where. Its query's share is the diagonal."""
+
+    def plot(self) -> Figure:
+        names = position_names(self._axes[0], self._texts)
+        return self._map(self.tensor.cpu().numpy(), names, names, x="source", y="destination")

@@ -18,6 +18,7 @@ from tl_circuits.results.scores import at_chosen_positions, check_same_positions
 
 Grouping = Literal["order", "layer", "head", "query", "key"]
 
+OFFSET = "offset"  # The mean logit: a term of the sum that says nothing of the prediction.
 _MOST_BARS = 16
 
 
@@ -92,7 +93,7 @@ class Expansion(Result):
             means.append(terms.flatten(1).nanmean(1))
             sizes.append(varying.square().flatten(1).nanmean(1).sqrt())
         summary = self._terms.assign(mean=torch.cat(means).tolist(), size=torch.cat(sizes).tolist())
-        return summary.sort_values("size", ascending=False, kind="stable")
+        return summary[summary["term"] != OFFSET].sort_values("size", ascending=False, kind="stable")
 
     def _ranked_by(self, by: Ranking) -> pd.DataFrame:
         return self._ranked() if by == "size" else ranked_by(self._ranked(), "mean", by)
@@ -136,6 +137,6 @@ class Expansion(Result):
         """The largest terms, by what is drawn: their mean for logits, and their size for attention scores."""
         value, unit = self._plotted
         rows = ranked_by(self._ranked(), value, "size").head(_MOST_BARS)
-        title = self.title if len(rows) == len(self.tensor) else f"{self.title}: the {len(rows)} largest terms"
+        title = self.title if len(rows) == len(self._ranked()) else f"{self.title}: the {len(rows)} largest terms"
         labels = [label.replace("->", "→") for label in rows["term"]]
         return charts.bars(labels, rows[value], title=title, of="term", unit=unit)

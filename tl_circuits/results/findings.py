@@ -64,8 +64,8 @@ class PositivityPlane(Table):
 class InductionCircuit(Table):
     """The circuit's heads, with a row of evidence for each and for each control head.
 
-    `ablations` has the second-copy loss when whole groups of heads or edges are removed. `df` has each head's `loss`,
-    and printing shows it as a `rise`. If no head was found the result is false, and `reason` says why.
+    `ablations` has the second-copy loss when whole groups of heads or edges are removed, and its `rise`, with
+    the paired error. `df` has the same for each head. If no head was found the result is false, and `reason` says why.
     """
 
     heads: list[Head]
@@ -84,15 +84,6 @@ class InductionCircuit(Table):
 
     def _difference(self, other: Any) -> dict[str, Any]:
         raise CircuitsError("A circuit is a finding, and has no difference. Subtract two .ablations, or head_scores.")
-
-    def _shown(self) -> pd.DataFrame:
-        """Each loss as its rise over the intact model's, which is what `ablation_sweep` gives."""
-        if not self:
-            return self._frame
-        losses = [name for name in self._frame if name.startswith("loss")]
-        intact = self.ablations.df["loss"][0]
-        rises = self._frame.assign(**{name: self._frame[name] - intact for name in losses})
-        return rises.rename(columns={name: name.replace("loss", "rise") for name in losses})
 
     def plot(self) -> Figure:
         """The loss on the second copy with each group of heads or edges removed."""

@@ -1,23 +1,31 @@
-"""Effects along edges and paths, and the circuits that are chosen from them."""
+"""Effects along edges and paths."""
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path as FilePath
+from typing import Literal
 
 import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
 
-from tl_circuits.core.errors import CircuitsError, check_count
-from tl_circuits.core.graph import Edge, Mlp, Path, Wiring
-from tl_circuits.core.heads import Head
+from tl_circuits.core.errors import CircuitsError, check_choice, check_count
+from tl_circuits.core.graph import Edge, Path, parse_node
+from tl_circuits.core.heads import HeadLike
+from tl_circuits.core.wiring import Wiring
 from tl_circuits.plots import charts
 from tl_circuits.plots.circuit import circuit_diagram
 from tl_circuits.plots.style import Figure
-from tl_circuits.results.effects import NodeEffects, by_size
+from tl_circuits.results.base import Ranking
+from tl_circuits.results.effects import Flow, NodeEffects, UnitEffects, by_size, described_names
+from tl_circuits.results.mib import ModelShape, save_as_mib
 from tl_circuits.results.scores import Scores
 from tl_circuits.results.tables import Table
 
-_EDGES_DRAWN = 40
+EDGES_DRAWN = 40
+_MOST_BARS = 24
 
 
 def with_plain_kinds(frame: pd.DataFrame) -> pd.DataFrame:
@@ -26,20 +34,32 @@ def with_plain_kinds(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(kind=kinds.where(kinds.notna(), None))
 
 
-def _diagram(wiring: Wiring, frame: pd.DataFrame, k: int, title: str, unit: str) -> Figure:
+def edges_of(frame: pd.DataFrame) -> list[Edge]:
+    rows = with_plain_kinds(frame)[["source", "target", "kind"]].itertuples(index=False)
+    return [Edge(parse_node(source), parse_node(target), kind) for source, target, kind in rows]
+
+
+def edge_diagram(frame: pd.DataFrame, k: int, title: str, unit: str) -> Figure:
     check_count("k", k)
     rows = by_size(frame).head(k)
-    effects = {wiring.edge((row.source, row.target, row.kind)): row.effect for row in rows.itertuples()}
     title = title if len(frame) <= k else f"{title}: the {k} largest of {len(frame):,}"
-    return circuit_diagram(effects, title=title, unit=unit)
+    return circuit_diagram(dict(zip(edges_of(rows), rows["effect"], strict=True)), title=title, unit=unit)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class NeuronEffects(Table):
-    """A row for each neuron, largest first. A layer's add up to its MLP's effect."""
+    """A row for each neuron, largest first. A layer's add up to its MLP's effect.
+
+    The largest have the tokens of the input that they `fires_on`, and those that their weights raise, `writes`.
+    """
 
     def _ranked(self) -> pd.DataFrame:
         return by_size(self._frame)
+
+    def plot(self) -> Figure:
+        rows = self._ranked().head(_MOST_BARS)
+        names, errors = described_names(rows, "name"), rows["standard_error"]
+        return charts.bars(names, rows["effect"], errors=errors, title=self.title, of="neuron", unit=self._unit)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -65,8 +85,8 @@ class PathEffects(Table):
 class Graph(Scores):
     """Each edge's share of `total`, which is `clean` minus `corrupt`. `top` ranks edges by size, whatever their sign.
 
-    `nodes` has all that each writer sends on, `neurons` the same inside the MLPs, and `paths` the largest routes from
-    the embedding to the logits.
+    `nodes` has all that each writer sends on, `neurons` the same inside the MLPs, `paths` the largest routes from the
+    embedding to the logits, and `at` the units of each hook point that was asked for.
     """
 
     total: float
@@ -76,7 +96,11 @@ class Graph(Scores):
     nodes: NodeEffects
     neurons: NeuronEffects
     paths: PathEffects
+    at: Mapping[str, UnitEffects]
+    _positions: NodeEffects | None
+    _flows: Float[Tensor, "head destination source"] | None
     _wiring: Wiring
+    _d_model: int
 
     @property
     def df(self) -> pd.DataFrame:
@@ -85,57 +109,62 @@ class Graph(Scores):
     @property
     def positions(self) -> NodeEffects:
         """`nodes`, position by position."""
-        if self.tensor.ndim == 1:
+        if self._positions is None:
             raise CircuitsError("This trace has no positions. Make it with by_position=True.")
-        return self.nodes
+        return self._positions
+
+    def flow(self, head: HeadLike) -> Flow:
+        """This head's effect, by the position that it writes at and the position that it reads."""
+        positions, heads = self.positions, self._wiring.nodes(None)
+        chosen = self._wiring.node(self._wiring.heads.one(head))
+        assert self._flows is not None
+        values = self._flows[heads.index(chosen)]
+        if values.isnan().any():
+            raise CircuitsError(
+                f"{chosen} does more than take a weighted sum of its values, so its effect can't be divided among "
+                "sources. A hook on its pattern, or a gate or a norm of the model's, does that. See .positions."
+            )
+        labels = positions._axes[1]["position"]
+        return Flow(
+            title=f"What {chosen} moves",
+            tensor=values,
+            conventions=self.conventions,
+            notes=self.notes,
+            _axes=({"destination": labels}, {"source": labels}),
+            _texts=positions._texts,
+            _value="effect",
+            _unit=self._unit,
+            _quantity=self._quantity,
+            _is_difference=self._is_difference,
+        )
+
+    def _difference(self, other: "Graph") -> dict[str, object]:
+        fields = super()._difference(other) | {
+            "at": {name: self.at[name] - other.at[name] for name in self.at if name in other.at}
+        }
+        if self._flows is not None and other._flows is not None:
+            fields |= {"_positions": self.positions - other.positions, "_flows": self._flows - other._flows}
+        return fields
 
     def _ranked(self) -> pd.DataFrame:
         return by_size(self.df)
 
-    def plot(self, k: int = _EDGES_DRAWN) -> Figure:
-        """A circuit diagram of the `k` largest edges."""
+    def _best(self, k: int, by: Ranking | None = None) -> tuple[pd.DataFrame, int]:
+        frame, count = self._best_cells(k, by or "size")
+        return with_plain_kinds(frame), count
+
+    def _summed(self) -> pd.DataFrame:
         effects = self.tensor if self.tensor.ndim == 1 else self.tensor.sum(1)
-        frame = pd.DataFrame(dict(self._axes[0]) | {"effect": effects.cpu().numpy()})
-        return _diagram(self._wiring, frame, k, self.title, self._unit)
+        return pd.DataFrame(dict(self._axes[0]) | {"effect": effects.cpu().numpy()})
 
+    def plot(self, k: int = EDGES_DRAWN) -> Figure:
+        """A circuit diagram of the `k` largest edges, or if the model has none, a map of its nodes."""
+        return edge_diagram(self._summed(), k, self.title, self._unit) if len(self.tensor) else self.nodes.plot()
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Curve(Table):
-    """`faithfulness` by the number of `edges` kept, on the held-out pairs."""
-
-    def plot(self) -> Figure:
-        series = {"held-out pairs": self._frame["faithfulness"]}
-        figure = charts.lines(self._frame["edges"], {"faithfulness": series}, title=self.title, x_title="edges kept")
-        return figure.update_traces(mode="lines+markers", error_y={"array": self._frame["standard_error"]})
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Circuit(Table):
-    """A set of `edges`, with a row for each and its traced effect. It is true if it keeps the share that was asked.
-
-    `faithfulness` is `(kept - corrupt) / (clean - corrupt)` on held-out pairs, with every other edge ablated.
-    `control` is the same for a random set of as many other edges. `heads` and `mlps` are its nodes, largest first.
-    """
-
-    edges: list[Edge]
-    heads: list[Head]
-    mlps: list[Mlp]
-    faithfulness: float
-    standard_error: float
-    control: float
-    curve: Curve
-    _wiring: Wiring
-    _is_faithful: bool
-
-    def __bool__(self) -> bool:
-        return self._is_faithful
-
-    def _difference(self, other: Any) -> dict[str, Any]:
-        raise CircuitsError("A circuit is a finding, and has no difference. Subtract two results of trace.")
-
-    def _ranked(self) -> pd.DataFrame:
-        return by_size(self._frame)
-
-    def plot(self, k: int = _EDGES_DRAWN) -> Figure:
-        """A circuit diagram of its `k` largest edges."""
-        return _diagram(self._wiring, self._frame, k, self.title, self._unit)
+    def save(self, path: str | os.PathLike[str], format: Literal["mib"] | None = None) -> FilePath:
+        """As any result. `format="mib"` writes the Mechanistic Interpretability Benchmark's JSON instead."""
+        check_choice("format", format, (None, "mib"))
+        if format is None:
+            return super().save(path)
+        frame = self._summed()
+        return save_as_mib(path, ModelShape.of(self._wiring, self._d_model), frame, frame)

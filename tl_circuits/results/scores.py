@@ -1,7 +1,7 @@
 """Results that are a labelled grid of numbers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
@@ -64,7 +64,7 @@ def tidy(axes: Sequence[Axis], values: Mapping[str, Tensor], cells: np.ndarray |
     check_fits(f"A table of {len(kept):,} rows", 200 * len(kept), CPU, "Use .tensor or .top(k), or shorten the input.")
     places = np.unravel_index(kept, [max(_size(axis), 1) for axis in axes])
     labels = {
-        name: pd.Series(list(column)).to_numpy()[place]
+        name: pd.Series(list(column), dtype=None if len(column) else object).to_numpy()[place]
         for axis, place in zip(axes, places, strict=True)
         for name, column in axis.items()
     }
@@ -89,6 +89,18 @@ class Scores(Result):
 
     def _ranked_by(self, by: Ranking) -> pd.DataFrame:
         return ranked_by(self.df, self._value, by)
+
+    def _best_cells(self, k: int, by: Ranking) -> tuple[pd.DataFrame, int]:
+        """For large grids, of which only the rows that are wanted are made."""
+        flat, cells = self.tensor.flatten(), [torch.zeros(0, dtype=torch.long, device=self.tensor.device)]
+        count = flat.new_zeros((), dtype=torch.long)
+        key = {"size": torch.abs, "lowest": torch.neg}.get(by, torch.positive)
+        for part in tiles(len(flat), 1, flat.device):
+            count += flat[part].isfinite().sum()
+            cells.append(part.start + _highest(key(flat[part]), k))
+        candidates = torch.cat(cells)
+        best = candidates[_highest(key(flat[candidates]), k)].cpu().numpy()
+        return tidy(self._axes, {self._value: self.tensor, **self._extras}, best), int(count)
 
     def _difference(self, other: Any) -> dict[str, Any]:
         if (self._value, self._unit) != (other._value, other._unit):
@@ -153,6 +165,20 @@ class Scores(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ComplexScores(Scores):
+    """Complex numbers have no order, so `df` has their `real` and `imaginary` parts, and their size as the value."""
+
+    @property
+    def df(self) -> pd.DataFrame:
+        return tidy(
+            self._axes, {self._value: self.tensor.abs(), "real": self.tensor.real, "imaginary": self.tensor.imag}
+        )
+
+    def _heatmap(self) -> Figure:
+        return Scores._heatmap(replace(self, tensor=self.tensor.abs()))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Composition(Scores):
     """Scores [source layer, source head, target layer, target head].
 
@@ -213,17 +239,8 @@ class TokenPairs(Scores):
         return super()._difference(other) | {"notes": token_notes(self._ids, other._ids)}
 
     def _best(self, k: int, by: Ranking | None = None) -> tuple[pd.DataFrame, int]:
-        """These grids are large, so only the rows that are wanted are made."""
-        flat, cells = self.tensor.flatten(), []
-        count = flat.new_zeros((), dtype=torch.long)
-        key = {"size": torch.abs, "lowest": torch.neg}.get(by or "highest", torch.positive)
-        for part in tiles(len(flat), 1, flat.device):
-            count += flat[part].isfinite().sum()
-            cells.append(part.start + _highest(key(flat[part]), k))
-        candidates = torch.cat(cells)
-        best = candidates[_highest(key(flat[candidates]), k)].cpu().numpy()
-        frame = tidy(self._axes, {self._value: self.tensor, **self._extras}, best)
-        return self._with_tokens(frame), int(count)
+        frame, count = self._best_cells(k, by or "size")
+        return self._with_tokens(frame), count
 
     def plot(self) -> Figure:
         if self._positions is None:
@@ -242,7 +259,7 @@ class TokenPairs(Scores):
 def _highest(values: Tensor, k: int) -> Tensor:
     """The places of the `k` highest numbers, highest first, and of equal ones the earliest."""
     values = values.nan_to_num(-torch.inf)
-    lowest = values.topk(min(k, len(values))).values[-1:]
+    lowest = values.topk(min(k, len(values))).values[-1:]  # Empty only if `values` is.
     places = ((values >= lowest) & (values > -torch.inf)).nonzero()[:, 0]
     return places[values[places].argsort(descending=True, stable=True)[:k]]
 

@@ -4,7 +4,7 @@ import gc
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from numbers import Real
+from numbers import Complex
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from tl_circuits.model.library import Model
 from tl_circuits.model.loading import load, names_many_steps
 from tl_circuits.model.view import View
 from tl_circuits.results.base import Result
-from tl_circuits.results.scores import Scores, counting_axis, head_axis
+from tl_circuits.results.scores import ComplexScores, Scores, counting_axis, head_axis
 from tl_circuits.results.tracked import Tracked, stacked
 from tl_circuits.training.folder import snapshots_in
 
@@ -43,6 +43,12 @@ def _by_step(checkpoints: Any) -> dict[int, Any]:
     for step in checkpoints:
         if not is_integer(step) or step < 0:
             raise CircuitsError(f"Each checkpoint's step is a whole number, 0 or more; got {step!r}.")
+    models = [id(given) for given in checkpoints.values() if isinstance(given, torch.nn.Module)]
+    if len(models) > len(set(models)):
+        raise CircuitsError(
+            "One model is given for several steps, and has only its latest weights, so its curve would be flat. "
+            "Give each step a copy.deepcopy(model), or train with folder= and snapshots=True."
+        )
     uses = Counter(given for given in checkpoints.values() if isinstance(given, str))
     by_step = {int(step): checkpoints[step] for step in sorted(checkpoints)}
     for step, given in by_step.items():
@@ -64,26 +70,28 @@ def _as_result(answer: Any, view: View) -> Result:
     """Plain numbers are wrapped in a result, so that they print and plot like one."""
     if isinstance(answer, Result):
         return answer
-    if not isinstance(answer, Real | Tensor | np.ndarray):
+    if not isinstance(answer, Complex | Tensor | np.ndarray):
         raise CircuitsError(
             f"The analysis returned a {type(answer).__name__}. Return a result, such as head_scores or circuit_table "
             "gives, or a number or a tensor."
         )
     values = answer.detach() if isinstance(answer, Tensor) else torch.tensor(np.asarray(answer), device=CPU)
-    values = values.to(view.device, working_dtype(view.dtype), copy=True)
+    values = values.to(view.device, values.dtype if values.is_complex() else working_dtype(view.dtype), copy=True)
     if values.shape == (view.heads.n_layers, view.heads.n_heads):
         axes = [head_axis(view.heads)]
     else:
         axes = [counting_axis(f"axis_{number}", size) for number, size in enumerate(values.shape)]
     if not axes:  # A single number.
         axes = [{"name": ["value"]}]
-    return Scores(title="Value", tensor=values, _axes=tuple(axes), _value="value", _unit="value")
+    kind = ComplexScores if values.is_complex() else Scores
+    return kind(title="Value", tensor=values, _axes=tuple(axes), _value="value", _unit="value")
 
 
-def _analyse(model: Model, analysis: Analysis) -> Result:
+def _analyse(model: Model, analysis: Analysis, tokens: TokenUse) -> Result:
     view = View(model)
     gpus = [view.device] if view.device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):  # An analysis that draws its own tokens draws the same each time.
+    # An analysis that draws its own tokens draws the same each time.
+    with torch.random.fork_rng(devices=gpus), tokens.lent_to(view.model):
         return _as_result(analysis(model), view)
 
 
@@ -167,6 +175,5 @@ def track(
             if not isinstance(by_step[step], torch.nn.Module):
                 gc.collect()  # A model refers to itself, so it outlives its last use until this.
 
-    with with_model(max(by_step), _token_use).held():
-        steps = progress(list(by_step), "Checkpoints")
-        return _joined({step: with_model(step, lambda model: _analyse(model, analysis)) for step in steps})
+    tokens, steps = with_model(max(by_step), _token_use), progress(list(by_step), "Checkpoints")
+    return _joined({step: with_model(step, lambda model: _analyse(model, analysis, tokens)) for step in steps})

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 
 from tl_circuits.circuits.explaining.one_run import Effects
-from tl_circuits.core.graph import LOGITS, Wiring
+from tl_circuits.core.graph import LOGITS
+from tl_circuits.core.wiring import Wiring
 from tl_circuits.results.effects import by_size
 from tl_circuits.results.graphs import with_plain_kinds
 
@@ -21,7 +22,7 @@ def edge_frame(wiring: Wiring, effects: Effects) -> pd.DataFrame:
 
 def node_frame(wiring: Wiring, effects: Effects) -> pd.DataFrame:
     """Every writer, largest first. `direct` is its edge into the logits, and `position` is where it matters most."""
-    writers = wiring.writers()
+    writers = wiring.writers
     columns = {
         "node": list(map(str, writers)),
         "layer": list(map(wiring.layer, writers)),

@@ -13,8 +13,7 @@ from tl_circuits.circuits.explaining.question import Prompt, Question, ask
 from tl_circuits.circuits.explaining.tables import as_table
 from tl_circuits.circuits.explaining.weights import feeders, token_effects
 from tl_circuits.circuits.patching import patch
-from tl_circuits.circuits.trace import trace
-from tl_circuits.core.errors import CircuitsError
+from tl_circuits.circuits.tracing.trace import trace
 from tl_circuits.core.graph import EMBED, KINDS, LOGITS
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.model.borrowing import analysis
@@ -80,7 +79,7 @@ def _traced(question: Question) -> Effects:
         writers[0, -1] = question.value - question.corrupt_value
         return Effects(writers[:, -1], writers)
     graph = trace(view.model, question.prompt, question.corrupt, by_position=True, n_paths=0, **question.as_options())
-    return Effects(graph.tensor.sum(1), graph.nodes.tensor)
+    return Effects(graph.tensor.sum(1), graph.positions.tensor)
 
 
 def _patched(question: Question, nodes: pd.DataFrame) -> dict[str, Patching]:
@@ -151,16 +150,6 @@ def _notes(question: Question, results: dict[str, Result]) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _read(model: Model, *, traces: bool) -> View:
-    view = read(model, *EVERY_PART)
-    if traces and view.has_mlps and "neurons" not in view.verified:
-        raise CircuitsError(
-            f"The difference between two prompts can't be followed through {view.name}'s MLPs, which are not one layer "
-            "of neurons. A mixture of experts is a common cause. Leave the corrupt prompt out."
-        )
-    return view
-
-
 def _circuit(question: Question, run: OneRun) -> tuple[dict[str, Result], int]:
     """The results behind the diagram and its panels, and how many of its edges lead."""
     view = question.view
@@ -184,7 +173,7 @@ def _circuit(question: Question, run: OneRun) -> tuple[dict[str, Result], int]:
 def explanation(
     model: Model, prompt: Prompt, corrupt: Prompt | None, target: Token | None, versus: Token | None
 ) -> Explanation:
-    view = _read(model, traces=corrupt is not None)
+    view = read(model, *EVERY_PART)
     question = ask(view, prompt, corrupt, target, versus)
     run = OneRun(question)
     results, n_leading = _circuit(question, run)

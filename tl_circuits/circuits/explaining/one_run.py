@@ -5,6 +5,7 @@ are all linear, so it is far cheaper to carry the measure backwards, and meet it
 Below, `at_x` is how much the measure would rise for each unit added to `x`, with patterns and norm scales frozen.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,13 +14,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.circuits.explaining.question import Question
-from tl_circuits.circuits.rules import cap_slope, logarithmic_mean
 from tl_circuits.core.devices import check_fits
 from tl_circuits.core.graph import Mlp
 from tl_circuits.core.heads import Head
 from tl_circuits.model.checks import refuse_unless_close
 from tl_circuits.model.parts.attention import Pattern, PerHead
-from tl_circuits.model.parts.norms import Stream
+from tl_circuits.model.parts.norms import Stream, soft_capped
+from tl_circuits.passes.rules import chord_slope, logarithmic_mean
 from tl_circuits.passes.runs import Run
 from tl_circuits.paths.frozen import Frozen
 
@@ -27,7 +28,7 @@ AtHeads = Float[Tensor, "head seq d_model"]
 
 
 class Effects(NamedTuple):
-    """Edges are in the order of `Wiring.edges`. A writer's effect is the sum of the edges out of it."""
+    """Edges are in the order of `Wiring.edges`. A writer's effect is the sum of the paths through it."""
 
     edges: Float[Tensor, " edge"]
     writers: Float[Tensor, "writer position"]
@@ -52,15 +53,16 @@ class _Layer:
     def at_scores(self, at_z: PerHead) -> Pattern:
         """Weights under which the scores add up to what each head gains by its pattern, over scores of zero.
 
-        This is the softmax rule of `circuits/rules.py`. A gradient would not do: a sharp pattern's is zero.
+        This is the softmax rule of `passes/rules.py`. A gradient would not do: a sharp pattern's is zero.
         """
         scores = self.attention.scores(self.queries, self.keys)
-        both = torch.stack([scores, torch.zeros_like(scores)])
-        weights = logarithmic_mean(self.attention.softmax_input(both).log_softmax(-1))
+        both = scores, torch.zeros_like(scores)
+        real, even = (self.attention.softmax_input(x).log_softmax(-1) for x in both)
+        weights = logarithmic_mean((real, even))
         worth = at_z @ self.values.mT  # What each destination would get by attending to each source alone.
         typical = (weights * worth).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True)
-        at_capped, slope = weights * (worth - typical), cap_slope(both, self.attention.soft_cap)
-        return at_capped if slope is None else at_capped * slope
+        capped = partial(soft_capped, cap=self.attention.soft_cap)
+        return weights * (worth - typical) * chord_slope(capped, both, (capped(scores), both[1]))
 
     def at_projection(self, kind: str, at_scores: Pattern) -> PerHead:
         """At the queries with the keys held as they are, or the other way round."""
@@ -86,7 +88,7 @@ class OneRun:
     def __init__(self, question: Question) -> None:
         self.view = view = question.view
         self.wiring, length = view.wiring, question.prompt.length
-        shape = len(self.wiring.writers()), length, view.d_model
+        shape = len(self.wiring.writers), length, view.d_model
         n_numbers = torch.Size(shape).numel() + len(view.heads.all()) * length**2
         n_bytes = n_numbers * view.dtype.itemsize
         check_fits("Holding each head's pattern and output", n_bytes, view.device, "Shorten the prompt.")
@@ -116,7 +118,7 @@ class OneRun:
         """A value edge is the sum of the paths through it. Edges into MLPs are NaN, as their outputs are given.
 
         A head's query edges divide what it gains by its pattern, and its key edges divide the same gain again.
-        Only value edges are followed further back.
+        So only value edges are followed further back, and count towards a writer.
         """
         at_output, edges = self.at_logits, [self.direct]
         writers = (self.written * self.at_logits).sum(-1)
@@ -130,7 +132,7 @@ class OneRun:
             at_value = layer.at_input("V", layer.pattern.mT @ at_z)
             at_readers = torch.stack([at_query, at_key, at_value], 1).flatten(0, 1)
             edges.append((at_readers.flatten(1) @ earlier.flatten(1).T).flatten())
-            writers[: len(earlier)] += einsum(earlier, at_readers.sum(0), "writer seq d, seq d -> writer seq")
+            writers[: len(earlier)] += einsum(earlier, at_value.sum(0), "writer seq d, seq d -> writer seq")
             at_output = at_output + at_value.sum(0)
         return Effects(torch.cat(edges[::-1]), writers)
 
@@ -145,7 +147,7 @@ class OneRun:
 
     def score_writers(self, number: int) -> list[str]:
         """What `score_leads` divides a score among."""
-        earlier = self.wiring.writers()[1 : self.n_before(number)]
+        earlier = self.wiring.writers[1 : self.n_before(number)]
         return ["token", *([] if self.view.W_pos is None else ["position"]), *map(str, earlier), "bias"]
 
     def score_leads(

@@ -10,7 +10,7 @@ def as_table(view: View, frame: pd.DataFrame, title: str, *, value: str, unit: s
     """`value` is the main column, and `names` are the columns that say which row is which."""
     return Table(
         title=title,
-        tensor=columns_of(frame, value, view.raw_W_E.new_empty(0, dtype=view.dtype)),
+        tensor=columns_of(frame, value, view.empty),
         _frame=frame.reset_index(drop=True),
         _value=value,
         _unit=unit,

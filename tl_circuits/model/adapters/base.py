@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from tl_circuits.core.arithmetic import InFloat32
 from tl_circuits.model.hooks import Place, suspended
 from tl_circuits.model.library import Model, unwrap
-from tl_circuits.model.parts.attention import Attention, Projection
-from tl_circuits.model.parts.block import FeedForward, NeuronLayer
+from tl_circuits.model.parts.attention import Attention, HeadsOutput, Projection
+from tl_circuits.model.parts.mlp import FeedForward, NeuronLayer
 from tl_circuits.model.parts.norms import Norm, Stream
 from tl_circuits.model.parts.rotary import Rotary
 from tl_circuits.model.parts.unembedding import Unembedding
@@ -99,6 +99,14 @@ class Adapter(ABC):
     def adds_one_to_gain(self, norm: Any) -> bool:
         return False
 
+    def activation(self, layer: int) -> Any:
+        """The MLP's activation function or module, if it has one of its own."""
+        return None
+
+    def takes_key_values(self) -> bool:
+        """Whether a pass can start from the keys and values of an earlier one's first positions."""
+        return False
+
     def run_options(self, tokens: Tensor) -> dict[str, Any]:
         """Arguments that make the model's forward pass a plain one."""
         return {}
@@ -125,7 +133,7 @@ class Adapter(ABC):
 
     @cached_property
     def first_norm(self) -> Norm:
-        return self.norm(self.model.blocks[0].ln1) if self.cfg.n_layers else self.final_norm
+        return self.mixer_norm(0) if self.cfg.n_layers else self.final_norm
 
     @property
     def centres_writers(self) -> bool:
@@ -162,31 +170,35 @@ class Adapter(ABC):
         head_norm = self.norm(getattr(attention, f"{kind.lower()}_norm", None)) if kind != "V" else Norm()
         return Projection(weight, bias, self.cfg.n_heads, norm, head_norm)
 
+    def heads_output(self, layer: int) -> HeadsOutput:
+        attention = self.model.blocks[layer].attn
+        W_O, b_O = self.take(attention.W_O), self.take_optional(getattr(attention, "b_O", None))
+        b_O = W_O.new_zeros(W_O.shape[2]) if b_O is None else b_O
+        return HeadsOutput(W_O, b_O, self._output_norm(layer, "ln1_post"))
+
     def attention(self, layer: int) -> Attention:
-        block = self.model.blocks[layer]
-        norm, W_O = self.norm(block.ln1), self.take(block.attn.W_O)
-        b_O = self.take_optional(getattr(block.attn, "b_O", None))
+        block, norm, output = self.model.blocks[layer], self.mixer_norm(layer), self.heads_output(layer)
         positions = self.cfg.positional_embedding_type
         return Attention(
-            norm,
+            **vars(output),
+            norm=norm,
             Q=self._projection(block.attn, "Q", norm),
             K=self._projection(block.attn, "K", norm),
             V=self._projection(block.attn, "V", norm),
-            raw_W_O=W_O,
-            b_O=W_O.new_zeros(W_O.shape[2]) if b_O is None else b_O,
             divisor=self.divisor(layer),
             centres_writers=self.centres_writers,
             rotary=self.rotary(layer) if positions == "rotary" else None,
             shortformer=self.W_pos if positions == "shortformer" else None,
             window=self.window(layer),
             soft_cap=self.score_cap(layer),
-            slopes=self._slopes(W_O),
-            output_norm=self._output_norm(layer, "ln1_post"),
+            slopes=self._slopes(output.raw_W_O),
         )
 
+    def mixer_norm(self, layer: int) -> Norm:
+        return self.norm(first_attribute(self.model.blocks[layer], "ln1", "norm"))
+
     def mlp_norm(self, layer: int) -> Norm:
-        block = self.model.blocks[layer]
-        return self.norm(getattr(block, "ln2", None) or block.ln1)  # Parallel blocks may share one norm.
+        return self.norm(first_attribute(self.model.blocks[layer], "ln2", "ln1"))  # Parallel blocks may share one.
 
     def features(self) -> set[str]:
         """What the layers have beyond plain attention, found without reading their weights."""

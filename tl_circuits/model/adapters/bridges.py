@@ -13,7 +13,7 @@ from tl_circuits.model import families
 from tl_circuits.model.adapters.base import Adapter, first_attribute, rotary_from_tables, soft_cap
 from tl_circuits.model.hooks import Place
 from tl_circuits.model.library import Model, unwrap
-from tl_circuits.model.parts.block import Linear, NeuronLayer, known_activation
+from tl_circuits.model.parts.mlp import Linear, NeuronLayer, known_activation
 from tl_circuits.model.parts.norms import Norm
 from tl_circuits.model.parts.rotary import Rotary
 
@@ -29,10 +29,12 @@ class _BridgeAdapter(Adapter):
         weight = self.take(component.weight)
         return Linear(weight if is_transposed else weight.T, self.take_optional(component.bias))
 
-    def neurons(self, layer: int) -> NeuronLayer | None:
+    def activation(self, layer: int) -> Any:
         block = self.model.blocks[layer]
-        parts = block.mlp._modules
-        function = first_attribute(block.mlp, *_ACTIVATION_NAMES) or first_attribute(block, *_ACTIVATION_NAMES)
+        return first_attribute(block.mlp, *_ACTIVATION_NAMES) or first_attribute(block, *_ACTIVATION_NAMES)
+
+    def neurons(self, layer: int) -> NeuronLayer | None:
+        parts, function = self.model.blocks[layer].mlp._modules, self.activation(layer)
         activation = function and known_activation(function)
         if not activation or "in" not in parts or "out" not in parts:
             return None
@@ -121,6 +123,11 @@ class HuggingFaceAdapter(_BridgeAdapter):
 
     def adds_one_to_gain(self, norm: Any) -> bool:
         return getattr(norm, "uses_weight_offset", getattr(self.cfg, "rmsnorm_uses_offset", False))
+
+    def takes_key_values(self) -> bool:
+        """Some rotary rates change with the length of the pass, which no short trial would show."""
+        kinds = str([vars(module).get("rope_type") for module in self.model.original_model.modules()])
+        return "dynamic" not in kinds and "longrope" not in kinds
 
     def run_options(self, tokens: Tensor) -> dict[str, Any]:
         return {"output_attentions": False, "use_cache": False}  # Or every layer's would be kept to the end.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tl_circuits.model.adapters.base import Adapter, rotary_from_tables
 from tl_circuits.model.hooks import Place
-from tl_circuits.model.parts.block import Linear, NeuronLayer, known_activation
+from tl_circuits.model.parts.mlp import Linear, NeuronLayer, known_activation
 from tl_circuits.model.parts.norms import Norm
 from tl_circuits.model.parts.rotary import Rotary
 

@@ -1,7 +1,7 @@
 """One layer's attention, whatever model it came from.
 
-It runs forward on the weights as they are stored. For the paper's algebra it also gives them with their norms folded
-in, so that a raw model and its processed twin read alike.
+Each step can be worked out from the weights as they are stored, which is how our reading of them is checked. For the
+paper's algebra it also gives them with their norms folded in, so that a raw model and its processed twin read alike.
 """
 
 from dataclasses import dataclass
@@ -85,13 +85,28 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class Attention:
+class HeadsOutput:
+    """How what a layer's heads gather, `z`, is written to the stream."""
+
+    raw_W_O: Float[Tensor, "head d_head d_model"]
+    b_O: Float[Tensor, " d_model"]
+    output_norm: Norm  # A constant multiplier is part of its gain.
+
+    def summed(self, z: PerHead) -> Stream:
+        """The heads' outputs and the bias, before any output norm."""
+        return z.transpose(-3, -2).flatten(-2) @ self.raw_W_O.flatten(0, 1) + self.b_O
+
+    def of_each_head(self, z: Float[Tensor, "batch seq head d_head"]) -> Float[Tensor, "head batch seq d_model"]:
+        """What each head adds to that sum."""
+        return (z.flatten(0, 1).transpose(0, 1) @ self.raw_W_O).unflatten(1, z.shape[:2])
+
+
+@dataclass(frozen=True)
+class Attention(HeadsOutput):
     norm: Norm
     Q: Projection
     K: Projection
     V: Projection
-    raw_W_O: Float[Tensor, "head d_head d_model"]
-    b_O: Float[Tensor, " d_model"]
     divisor: float  # Of the scores: usually the square root of d_head.
     centres_writers: bool = False  # Whether every reader centres the stream, so that no mean matters.
     rotary: Rotary | None = None
@@ -99,24 +114,23 @@ class Attention:
     window: int | None = None  # How many positions a query sees, its own included.
     soft_cap: float | None = None
     slopes: Float[Tensor, " head"] | None = None  # ALiBi: each head's penalty for a position of distance.
-    output_norm: Norm = Norm()  # A constant multiplier is part of its gain.
 
     def projection(self, kind: str) -> Projection:
         return {"Q": self.Q, "K": self.K, "V": self.V}[kind]
 
-    # Running forward. `start` is the position of the first row given.
+    # One step at a time.
 
-    def project(self, kind: str, normed: Stream, start: int = 0) -> PerHead:
+    def project(self, kind: str, normed: Stream) -> PerHead:
         if self.shortformer is not None and kind != "V":  # These positions join after the norm.
-            normed = normed + self.shortformer[start : start + normed.shape[-2]]
+            normed = normed + self.shortformer[: normed.shape[-2]]
         return self.projection(kind)(normed)
 
-    def rotate(self, x: PerHead, start: int = 0) -> PerHead:
-        return x if self.rotary is None else self.rotary.rotate(x, start)
+    def rotate(self, x: PerHead) -> PerHead:
+        return x if self.rotary is None else self.rotary.rotate(x)
 
-    def placed(self, kind: str, projected: PerHead, start: int = 0) -> PerHead:
+    def placed(self, kind: str, projected: PerHead) -> PerHead:
         """Queries or keys as they meet: through QK norm, then rotated by their positions."""
-        return self.rotate(self.projection(kind).head_norm(projected), start)
+        return self.rotate(self.projection(kind).head_norm(projected))
 
     def scores(self, queries: PerHead, keys: PerHead) -> Pattern:
         """Of placed queries and keys, before any cap, penalty or mask."""
@@ -139,26 +153,11 @@ class Attention:
             scores = scores - self.slopes[:, None, None] * distances
         return scores.masked_fill(self.hidden(distances), -torch.inf)
 
-    def pattern_of(self, query_side: Stream, key_side: Stream) -> Pattern:
-        """The pattern when the queries and the keys read these normed streams."""
-        queries = self.placed("Q", self.project("Q", query_side))
-        keys = self.placed("K", self.project("K", key_side))
-        return self.softmax_input(self.scores(queries, keys)).softmax(-1)
-
     def pattern(self, stream: Stream) -> Pattern:
         normed = self.norm(stream)
-        return self.pattern_of(normed, normed)
-
-    def summed(self, z: PerHead) -> Stream:
-        """The heads' outputs and the bias, before any output norm."""
-        return z.transpose(-3, -2).flatten(-2) @ self.raw_W_O.flatten(0, 1) + self.b_O
-
-    def output(self, z: PerHead) -> Stream:
-        return self.output_norm(self.summed(z))
-
-    def __call__(self, stream: Stream) -> Stream:
-        normed = self.norm(stream)
-        return self.output(self.pattern_of(normed, normed) @ self.project("V", normed))
+        queries = self.placed("Q", self.project("Q", normed))
+        keys = self.placed("K", self.project("K", normed))
+        return self.softmax_input(self.scores(queries, keys)).softmax(-1)
 
     # Folded, for the paper's algebra.
 

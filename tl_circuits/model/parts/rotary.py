@@ -47,9 +47,9 @@ class Rotary:
         pairs = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1 if self.adjacent_pairs else -2)
         return torch.cat([pairs.flatten(-2), rest], dim=-1)
 
-    def rotate(self, x: Float[Tensor, "... seq d_head"], start: int = 0) -> Float[Tensor, "... seq d_head"]:
-        """Rotate each row by its position. The first row is at position `start`."""
-        return self._rotated(x, *self._cos_and_sin(start, x.shape[-2], x))
+    def rotate(self, x: Float[Tensor, "... seq d_head"]) -> Float[Tensor, "... seq d_head"]:
+        """Rotate each row by its position."""
+        return self._rotated(x, *self._cos_and_sin(0, x.shape[-2], x))
 
     def rotate_back(self, x: Float[Tensor, "... seq d_head"]) -> Float[Tensor, "... seq d_head"]:
         """The transpose of `rotate`."""

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core.devices import tiles, vocabulary_tiles
+from tl_circuits.core.statistics import token_losses
 from tl_circuits.model.parts.norms import Norm, Stream, soft_capped
 
 
@@ -57,14 +58,6 @@ class Unembedding:
         """`b[ids]`, without reading the rest of `W_U`."""
         return self.raw_bias[ids] if self.norm.bias is None else self.raw_bias[ids] + self.columns(ids) @ self.norm.bias
 
-    def carried_back(self, g: Float[Tensor, "... vocab"]) -> Float[Tensor, "... d_model"]:
-        """`g W_U^T`, for `W_U` as it is stored."""
-        total, start = g.new_zeros(*g.shape[:-1], len(self.raw)), 0
-        for piece in self._pieces():
-            total += g[..., start : start + piece.shape[1]] @ piece.T
-            start += piece.shape[1]
-        return total
-
     def table(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """`x W_U` centred over the vocabulary, which the softmax cannot tell from uncentred."""
         product = self.linear(x)
@@ -84,5 +77,5 @@ class Unembedding:
         rows, wanted = scaled[..., :-1, :].flatten(0, -2), targets.flatten()
         losses = rows.new_empty(len(rows))
         for part in vocabulary_tiles(len(rows), self.raw.shape[1], rows.device):
-            losses[part] = torch.nn.functional.cross_entropy(self(rows[part]), wanted[part], reduction="none")
+            losses[part] = token_losses(self(rows[part]), wanted[part])
         return losses.view(targets.shape)

@@ -1,4 +1,4 @@
-"""A transformer block: attention and perhaps an MLP, each of which adds its output to the residual stream."""
+"""An MLP's weights, for tables that pass each token through the first MLP."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.core.devices import CPU
-from tl_circuits.model.parts.attention import Attention
 from tl_circuits.model.parts.norms import Norm, Stream
 
 Neurons = Float[Tensor, "... seq d_mlp"]
@@ -66,16 +65,3 @@ class FeedForward:
 
     def __call__(self, stream: Stream) -> Stream:
         return self.output_norm(self.body(self.norm(stream)))
-
-
-@dataclass(frozen=True)
-class Block:
-    attention: Attention
-    mlp: FeedForward | None
-    parallel: bool  # Whether the MLP reads the stream as it was before this block's attention.
-
-    def __call__(self, stream: Stream) -> Stream:
-        middle = stream + self.attention(stream)
-        if self.mlp is None:
-            return middle
-        return middle + self.mlp(stream if self.parallel else middle)

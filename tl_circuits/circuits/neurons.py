@@ -1,0 +1,75 @@
+"""What a neuron means: the tokens that it writes, from the weights, and the tokens on which it fires."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_circuits.core.devices import CPU
+from tl_circuits.core.graph import Neuron
+from tl_circuits.core.text import visible
+from tl_circuits.inputs.task import Piece, Task
+from tl_circuits.model.hooks import hook_name
+from tl_circuits.model.parts.mlp import NeuronLayer
+from tl_circuits.model.view import View
+from tl_circuits.passes.layout import Layout, announced
+
+Activations = Mapping[int, Float[Tensor, "sequence seq neuron"]]  # By layer. They may hold only the last positions.
+
+_N_TOKENS = 3
+_STRONG = 0.5  # Of a neuron's strongest firing.
+_SAMPLE = 8
+
+
+def _listed(texts: Sequence[str]) -> str:
+    return " ".join(map(visible, list(dict.fromkeys(texts))[:_N_TOKENS]))
+
+
+def _by_layer(neurons: Sequence[Neuron], like: Tensor) -> tuple[dict[int, Tensor], Tensor]:
+    """Each layer's numbers on the device, and the order that puts what is found for them back as they were given."""
+    order = sorted(range(len(neurons)), key=lambda place: neurons[place].layer)
+    layers = [neurons[place].layer for place in order]
+    numbers = like.new_tensor([[neurons[place].number for place in order], order], dtype=torch.long)
+    counts = {layer: layers.count(layer) for layer in dict.fromkeys(layers)}
+    return dict(zip(counts, numbers[0].split(list(counts.values())), strict=True)), numbers[1].argsort()
+
+
+def _written(view: View, layer: int, numbers: Tensor) -> Float[Tensor, "neuron d_model"]:
+    mlp = view.mlp(layer)
+    assert isinstance(mlp.body, NeuronLayer)
+    return mlp.output_norm.linear(mlp.body.down.W[numbers])
+
+
+def described(view: View, neurons: Sequence[Neuron], piece: Piece, activations: Activations) -> dict[str, list[str]]:
+    """The columns `fires_on` and `writes`. Only tokens from where a pair first differs count: no others matter."""
+    if not neurons:
+        return {"fires_on": [], "writes": []}
+    numbers, as_given = _by_layer(neurons, piece.clean)
+    firing = torch.cat([activations[layer][..., chosen] for layer, chosen in numbers.items()], 2)[..., as_given]
+    last = slice(-firing.shape[1], None)
+    in_prompt = Layout.of(piece.task.clean, piece.rows.repeat_interleave(piece.task.n_sequences), piece.width).is_prompt
+    counts = ((piece.clean != piece.corrupt).cumsum(1) > 0) & in_prompt
+    firing = firing.where(counts[:, last, None], 0).flatten(0, 1)
+    sizes, places = firing.abs().topk(min(4 * _N_TOKENS, len(firing)), dim=0)
+    strong = piece.clean[:, last].flatten()[places].where((sizes >= _STRONG * sizes[0]) & (sizes > 0), -1).T.tolist()
+    columns = {"fires_on": [_listed(view.vocabulary.texts(id for id in ids if id >= 0)) for ids in strong]}
+    if not view.verified >= {"neurons", "unembed"}:
+        return columns | {"writes": [""] * len(neurons)}
+
+    # A gated neuron can fire with either sign, and then writes the opposite.
+    written = torch.cat([_written(view, layer, chosen) for layer, chosen in numbers.items()])[as_given]
+    written = written * torch.where(firing.gather(0, places[:1]).T < 0, -1, 1)
+    raised = [view.unembedding.linear(part).topk(min(_N_TOKENS, view.n_outputs)).indices for part in written.split(256)]
+    return columns | {"writes": [_listed(view.outputs.texts(ids)) for ids in torch.cat(raised).to(CPU).tolist()]}
+
+
+def described_on(task: Task, neurons: Sequence[Neuron]) -> dict[str, list[str]]:
+    """The same, from a run of a few of the task's rows."""
+    view, rows = task.view, list(range(len(task)))
+    (piece,) = task.pieces_of([rows[:: -(-len(rows) // _SAMPLE)]], crops=False)
+    hooks = {neuron.layer: hook_name("post", neuron.layer) for neuron in neurons}
+    layout = Layout.of(task.clean, piece.rows.repeat_interleave(task.n_sequences), piece.width)
+    with announced(layout), view.in_float32():
+        seen = view.record(piece.clean, hooks.values())
+    return described(view, neurons, piece, {layer: seen[hook] for layer, hook in hooks.items()})

@@ -1,0 +1,1 @@
+"""Circuits: reading one that the user names, testing it, and finding a small one."""

@@ -1,0 +1,143 @@
+"""Test any circuit, by running the model with everything else ablated."""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from tl_circuits.circuits.search.controls import controls
+from tl_circuits.circuits.search.given import CircuitLike, GivenCircuit, read_circuit
+from tl_circuits.circuits.search.judge import Figure, Judge, Outcome
+from tl_circuits.circuits.search.masks import Mask
+from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.inputs.answers import Answers
+from tl_circuits.inputs.metrics import Metric
+from tl_circuits.inputs.reading import Input
+from tl_circuits.inputs.spans import Spans
+from tl_circuits.inputs.task import Task
+from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.library import Model
+from tl_circuits.model.support import read
+from tl_circuits.passes.replacements import Mode, check_mode
+from tl_circuits.results.circuit import Evaluation
+from tl_circuits.results.tables import Table, columns_of
+
+
+def all_figures(judge: Judge, mask: Mask, seed: int) -> tuple[Outcome, dict[str, Figure]]:
+    kept, complement, *random = judge.outcomes([mask, replace(mask, is_complement=True), *controls(mask, seed)])
+    return kept, judge.figures(kept) | {
+        "complement": judge.faithfulness(complement),
+        "control": judge.agreement(*random),
+    }
+
+
+def as_columns(figures: dict[str, Figure], main: str, suffix: str = "") -> dict[str, float]:
+    """One row of a table. The error of its `main` figure is the `standard_error`."""
+    row = {}
+    for name, (value, error) in figures.items():
+        row |= {name + suffix: value, "standard_error" if name == main else f"{name}{suffix}_error": error}
+    return row
+
+
+def _minimality(judge: Judge, circuit: GivenCircuit, whole: Outcome, conventions: dict[str, Any]) -> Table:
+    without = judge.outcomes([circuit.mask(without=name) for name in circuit.members])
+    rows = [as_columns(judge.losses(whole, less), "agreement", "_lost") for less in without]
+    frame = pd.DataFrame(rows, columns=list(as_columns(judge.losses(whole, whole), "agreement", "_lost")), dtype=float)
+    frame.insert(0, "part", list(circuit.members))
+    return Table(
+        title="What the circuit loses without each part",
+        tensor=columns_of(frame, "agreement_lost", judge.task.view.empty),
+        conventions=conventions,
+        _frame=frame,
+        _value="agreement_lost",
+        _unit="agreement lost",
+        _label="{part}",
+        _of="part",
+    )
+
+
+@analysis
+def evaluate(
+    model: Model,
+    circuit: CircuitLike,
+    clean: Input,
+    corrupt: Input,
+    *,
+    target: Answers | None = None,
+    versus: Answers | None = None,
+    metric: Metric | None = None,
+    mode: Mode = "resample",
+    spans: Spans | None = None,
+    minimality: bool = False,
+    seed: int = 0,
+) -> Evaluation:
+    """How much of the model's behaviour a circuit keeps, when everything outside it is ablated.
+
+    Test it on pairs that it was not chosen on. For a circuit of nodes, only the kinds that it names are ablated: heads
+    alone leave the MLPs running, and neurons alone leave the heads.
+
+    Args:
+        model: A TransformerLens model.
+        circuit: A `Circuit` or the path of one, a list of edges or of nodes, a mapping of named groups, or a table of
+            either. A table may have a `position` column, and a node in a list may be `(node, position)`.
+        clean: Prompts on which the model shows the behaviour: texts, chats or token ids.
+        corrupt: The same prompts with the cause of the behaviour changed, as in `patch`.
+        target: The answer whose log-probability is measured after each prompt: one, or one for each row.
+        versus: A rival answer whose log-probability is subtracted.
+        metric: In place of `target`, `"kl"` or a function of `(logits, tokens)`, as in `patch`.
+        mode: What the rest of the model carries: its value on `corrupt` (`"resample"`), its `"mean"` there,
+            or `"zero"`.
+        spans: The tokens that the circuit's named positions stand for, as in `trace`.
+        minimality: Whether to leave out each part, or each named group, in turn. That takes a pass for each.
+        seed: Draws the control's circuits.
+
+    Returns:
+        An `Evaluation`. `.faithfulness` is the share of clean minus corrupt that the circuit keeps, and can overshoot.
+        `.agreement` is 1 only if it gives the model's own value on every pair, and `.kl_share` only if it gives the
+        whole prediction. `.complement` is the faithfulness of everything else, and `.control` the agreement of random
+        connected circuits of its size. `.df` has their standard errors, and `.parts` the minimality.
+
+    Example:
+        >>> import tl_circuits as tlc
+        >>> model = tlc.load("mini-2l")
+        >>> tokens = tlc.repeated_tokens(model, length=5)
+        >>> clean, answers = tokens[:, :-1], tokens[:, -1]
+        >>> corrupt = clean.clone()
+        >>> corrupt[:, 5] = clean[:, 5].roll(1)  # The first copy now ends with another token.
+        >>> tested = tlc.evaluate(model, ["L1H0", "L1H7"], clean, corrupt, target=answers)
+        >>> tested.agreement > 0.7 > tested.control
+        True
+    """
+    check_count("seed", seed, minimum=0)
+    if corrupt is None:
+        raise CircuitsError("evaluate needs corrupt prompts. scrambled(model, clean) makes some.")
+    check_mode(mode, corrupt)
+    view = read(model, "nodes")
+    view.heads.need_layers(1, "evaluate")
+    given = read_circuit(view, circuit)
+    task = Task.of(view, clean, corrupt, target, versus, metric, spans=spans)
+    judge = Judge(task, given.parts, list(range(len(task))), mode)
+    judge.check_they_differ()
+    kept, figures = all_figures(judge, given.mask(), seed)
+
+    frame = pd.DataFrame(
+        [(name, *figure) for name, figure in figures.items()], columns=["figure", "value", "standard_error"]
+    )
+    conventions = {"mode": mode, "measure": task.measure.name, "pairs": len(task), "seed": seed}
+    return Evaluation(
+        title=f"A test of a circuit of {int(given.mask().kept.sum()):,} parts",
+        tensor=columns_of(frame, "value", view.empty),
+        conventions=conventions,
+        notes=task.notes,
+        **{name: figure.value for name, figure in figures.items()},
+        clean=float(judge.clean.value.mean()),
+        corrupt=float(judge.corrupt.value.mean()),
+        parts=_minimality(judge, given, kept, conventions) if minimality else None,
+        _frame=frame,
+        _value="value",
+        _unit="share",
+        _label="{figure}",
+        _of="figure",
+        _in_order=True,
+        _quantity=task.measure.identity,
+    )

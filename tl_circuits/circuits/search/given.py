@@ -1,0 +1,159 @@
+"""A circuit in any of the forms that users have: ours, a file, a list, named groups, or a table."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import pandas as pd
+import torch
+
+from tl_circuits.circuits.naming import Groups, replaceable
+from tl_circuits.circuits.search.masks import Edges, Mask, Nodes, Parts
+from tl_circuits.core.devices import CPU
+from tl_circuits.core.errors import CircuitsError, is_integer
+from tl_circuits.core.graph import Edge, Mlp, Neuron, parse_node
+from tl_circuits.core.heads import Head, is_one_name
+from tl_circuits.model.view import View
+from tl_circuits.results.circuit import Circuit
+from tl_circuits.results.circuit_files import load_circuit
+from tl_circuits.results.mib import ModelShape
+
+CircuitLike: TypeAlias = Circuit | str | os.PathLike[str] | pd.DataFrame | Groups | Iterable[Any]
+
+_FORMS = (
+    "A circuit is a list of edges such as ('L4H11', 'L5H5', 'K'), a list of nodes such as 'L9H9' or ('L9H9', -1), "
+    "a table with the columns source, target and kind or the column node, a Circuit, or the path of one"
+)
+_EXAMPLES = {"nodes": [Head(0, 0), Mlp(0)], "neurons": [Neuron(0, 0)]}
+
+
+@dataclass(frozen=True)
+class _Item:
+    what: Any  # A node's name, or an edge as a tuple.
+    is_edge: bool
+    position: Any = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class GivenCircuit:
+    """Its members are what minimality leaves out in turn: each group, or else each edge or node where it is named."""
+
+    parts: Parts
+    members: dict[str, list[tuple[Any, int]]]  # Each member's labels and places among the parts.
+
+    def mask(self, without: str | None = None) -> Mask:
+        labels = list(dict.fromkeys(label for member in self.members.values() for label, _ in member)) or [None]
+        cells = [
+            (labels.index(label), place)
+            for name in self.members
+            if name != without
+            for label, place in self.members[name]
+        ]
+        kept = torch.zeros(len(labels), self.parts.size, device=CPU)
+        kept[[row for row, _ in cells], [place for _, place in cells]] = 1
+        return Mask(self.parts, self.parts.view.take(kept), labels)
+
+
+def _label(position: Any) -> Any:
+    """A table read from a file may have whole numbers as text or as floats, and a blank for every position."""
+    if isinstance(position, str) and re.fullmatch(r"\s*-?\d+(\.0)?\s*", position):
+        position = float(position)
+    if position is None or position == "" or (pd.api.types.is_scalar(position) and pd.isna(position)):
+        return None
+    if is_integer(position) or (isinstance(position, float) and position.is_integer()):
+        return int(position)
+    if not isinstance(position, str):
+        raise CircuitsError(f"A circuit's position is a whole number or a span's name; got {position!r}.")
+    return position
+
+
+def _is_a_node(name: Any) -> bool:
+    try:
+        return bool(parse_node(name))
+    except CircuitsError:
+        return False
+
+
+def _item(given: Any) -> _Item:
+    if isinstance(given, str) and "->" in given:
+        source, _, reader = given.partition("->")
+        match = re.fullmatch(r"\s*(.*?)(?:\.([QKV]))?\s*", reader)
+        assert match is not None
+        return _Item((source, match[1], match[2]), is_edge=True)
+    if is_one_name(given):
+        return _Item(given, is_edge=False)
+    given = tuple(given)
+    if len(given) == 2 and not _is_a_node(given[1]):
+        return _Item(given[0], is_edge=False, position=given[1])
+    return _Item(given[:3], is_edge=True, position=given[3]) if len(given) == 4 else _Item(given, is_edge=True)
+
+
+def _rows(table: pd.DataFrame) -> list[_Item]:
+    positions = table["position"].tolist() if "position" in table else [None] * len(table)
+    if {"source", "target"} <= set(table.columns):
+        kinds = table["kind"].tolist() if "kind" in table else [None] * len(table)
+        edges = zip(
+            table["source"],
+            table["target"],
+            (kind if isinstance(kind, str) and kind else None for kind in kinds),
+            strict=True,
+        )
+        return [_Item(edge, True, position) for edge, position in zip(edges, positions, strict=True)]
+    for column in ("name", "node", "head"):  # A table of neurons has each one's MLP as its `node`.
+        if column in table:
+            names = table[column].tolist()
+            if column == "head" and "layer" in table and all(map(is_integer, names)):
+                names = list(zip(table["layer"].tolist(), names, strict=True))
+            return [_Item(name, False, position) for name, position in zip(names, positions, strict=True)]
+    raise CircuitsError(f"{_FORMS}. This table has {list(table.columns)}.")
+
+
+def _items(circuit: Any) -> list[_Item]:
+    if isinstance(circuit, pd.DataFrame):
+        return _rows(circuit)
+    if isinstance(circuit, Mapping):
+        return [replace(item, group=str(name)) for name, members in circuit.items() for item in _items(members)]
+    if isinstance(circuit, Edge) or (is_one_name(circuit) and isinstance(circuit, str | tuple | list)):
+        return [_item(circuit)]
+    if not isinstance(circuit, Iterable):
+        raise CircuitsError(f"{_FORMS}; got {type(circuit).__name__}.")
+    return list(map(_item, circuit))
+
+
+def parts_named(view: View, parts: str) -> Parts:
+    return Edges(view) if parts == "edges" else Nodes(view, _EXAMPLES[parts])
+
+
+def read_circuit(view: View, circuit: CircuitLike) -> GivenCircuit:
+    name = "This circuit"
+    if isinstance(circuit, os.PathLike) or (
+        isinstance(circuit, str) and not _is_a_node(circuit) and "->" not in circuit
+    ):
+        name, circuit = str(circuit), load_circuit(circuit)
+    parts = None
+    if isinstance(circuit, Circuit):
+        circuit.check_fits(ModelShape.of(view.wiring, view.d_model), sum(view.wiring.source_counts), name)
+        parts, circuit = parts_named(view, circuit.parts), circuit.df
+
+    items = _items(circuit)
+    if len({item.is_edge for item in items}) > 1:
+        raise CircuitsError("This circuit has both edges and nodes. Give one or the other.")
+    has_nodes = any(not item.is_edge for item in items)
+    if has_nodes:
+        replaceable(view, [item.what for item in items])  # Each kind of hook is tried once, for them all.
+    named = [
+        replaceable(view, [item.what], are_tried=True) if has_nodes else [view.wiring.edge(item.what)] for item in items
+    ]
+    if parts is None:
+        parts = Nodes(view, (node for nodes in named for node in nodes)) if has_nodes else Edges(view)
+
+    members: dict[str, list[tuple[Any, int]]] = {}
+    for item, found in zip(items, named, strict=True):
+        label = _label(item.position)
+        for one in found:
+            member = item.group or (str(one) if label is None else f"{one} at {label}")
+            members.setdefault(member, []).extend((label, place) for place in parts.places_of(one))
+    return GivenCircuit(parts, members)

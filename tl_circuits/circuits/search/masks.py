@@ -1,0 +1,166 @@
+"""A circuit as a mask over all the parts that it could have, perhaps with an axis of positions."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from tl_circuits.core.devices import CPU
+from tl_circuits.core.errors import CircuitsError, is_integer
+from tl_circuits.core.graph import EMBED, Activation, Added, Edge, Mixer, Mlp, Neuron, Node
+from tl_circuits.core.heads import Head
+from tl_circuits.inputs.batch import Batch
+from tl_circuits.inputs.positions import position_mask
+from tl_circuits.inputs.spans import ANSWER, PositionGroups, Spans
+from tl_circuits.model.anatomy import Site
+from tl_circuits.model.support import require
+from tl_circuits.model.view import View
+from tl_circuits.passes.changes import Change, EdgeChange, NodeChange, unit_of
+
+Kept = Float[Tensor, "#batch #seq part"]
+
+
+class Edges:
+    """Every edge, reader by reader."""
+
+    def __init__(self, view: View) -> None:
+        require(view, "edges")
+        self.view, self.wiring = view, view.wiring
+        self.sites = view.sites(view.wiring.writers)
+        self.sources, self.readers = view.wiring.edge_ends()
+        self.size = len(self.sources)
+        self._ends_on_device = self.sources.to(view.device), self.readers.to(view.device)
+        self._firsts = [0, *accumulate(view.wiring.source_counts)]
+
+    def names(self) -> pd.DataFrame:
+        return pd.DataFrame(self.wiring.edge_columns())
+
+    def places_of(self, edge: Edge) -> list[int]:
+        return [self._firsts[self.wiring.reader_index[edge.reader]] + self.wiring.writer_index[edge.source]]
+
+    @cached_property
+    def targets(self) -> Int[Tensor, " edge"]:
+        """Each edge's target's place among the writers. The logits come after them all."""
+        index = self.wiring.writer_index
+        nodes = [index.get(reader.node, len(index)) for reader in self.wiring.readers]
+        return self.readers.new_tensor(nodes)[self.readers]
+
+    def connected(self, kept: Bool[Tensor, " edge"]) -> Bool[Tensor, " edge"]:
+        """Those on some route from the embedding to the logits. Ablating the others changes nothing at all."""
+        n_nodes = len(self.wiring.writers) + 1
+        while True:  # Dropping one dead end may leave another.
+            is_fed, is_read = (
+                torch.bincount(ends[kept], minlength=n_nodes) > 0 for ends in (self.targets, self.sources)
+            )
+            is_fed[0] = is_read[-1] = True
+            live = kept & is_fed[self.sources] & is_read[self.targets]
+            if live.equal(kept):
+                return kept
+            kept = live
+
+    def _cut(self, kept: Callable[[], Kept]) -> Tensor:
+        shares = kept()
+        mask = shares.new_zeros(*shares.shape[:2], len(self.wiring.writers), len(self.wiring.readers))
+        mask[:, :, self._ends_on_device[0], self._ends_on_device[1]] = 1 - shares
+        return mask
+
+    def all_but(self, kept: Callable[[], Kept], *, varies: bool) -> list[Change]:
+        """`kept` is asked now, or if it `varies` with the pass, in each."""
+        mask = partial(self._cut, kept) if varies else self._cut(kept)
+        return [EdgeChange(mask, self.sites, frozenset(self.wiring.readers))]
+
+
+class Nodes:
+    """Every node of the same kinds as some examples, site by site. Nodes of other kinds are left running."""
+
+    def __init__(self, view: View, examples: Iterable[Node]) -> None:
+        self.view, examples = view, list(examples)
+        kinds = {Head if isinstance(node, Mixer) else type(node) for node in examples}
+        nodes: list[Node] = [EMBED] * (EMBED in examples)
+        for layer in view.reading.layers:
+            if Head in kinds:
+                nodes += [node for node in layer.nodes if isinstance(node, Head | Mixer)]
+            if Neuron in kinds and layer.n_neurons:
+                nodes += [Neuron(layer.index, number) for number in range(layer.n_neurons)]
+            elif Mlp in kinds and layer.has_mlp:
+                nodes.append(Mlp(layer.index))
+        for hook in dict.fromkeys(
+            re.sub(r"^blocks\.\d+", "", str(n)) for n in examples if isinstance(n, Activation | Added)
+        ):
+            in_each_layer = (f"blocks.{layer}{hook}" for layer in range(view.heads.n_layers))
+            nodes += [Activation(name) for name in (hook, *in_each_layer) if name in view.points]
+        self.nodes, self.size = nodes, len(nodes)
+        self._firsts = {view.site(node): place for place, node in enumerate(nodes) if unit_of(node) == 0}
+        self.sites = list(self._firsts)
+
+    def names(self) -> pd.DataFrame:
+        return pd.DataFrame({"node": list(map(str, self.nodes))})
+
+    def places_of(self, node: Node) -> list[int]:
+        """Among neurons, an MLP stands for all of its own."""
+        site = self.view.site(node)
+        if site not in self._firsts:
+            site = self.view.site(Neuron(site.layer, 0))
+            return list(range(self._firsts[site], self._firsts[site] + self.view.n_units(site)))
+        return [self._firsts[site] + unit_of(node)]
+
+    def connected(self, kept: Bool[Tensor, " node"]) -> Bool[Tensor, " node"]:
+        return kept  # The stream joins them all.
+
+    def _cut(self, site: Site, kept: Callable[[], Kept]) -> Tensor:
+        return 1 - kept()[..., self._firsts[site] : self._firsts[site] + self.view.n_units(site)]
+
+    def all_but(self, kept: Callable[[], Kept], *, varies: bool) -> list[Change]:
+        return [
+            NodeChange(site, partial(self._cut, site, kept) if varies else self._cut(site, kept)) for site in self.sites
+        ]
+
+
+Parts = Edges | Nodes
+
+
+@dataclass(frozen=True)
+class Mask:
+    """`kept` has a row for each of the `labels`, which name positions. The label None means everywhere."""
+
+    parts: Parts
+    kept: Float[Tensor, "label part"]
+    labels: Sequence[Any] = (None,)
+    is_complement: bool = False  # Whether it is everything else that is kept.
+
+    @property
+    def has_positions(self) -> bool:
+        return list(self.labels) != [None]
+
+    def at(self, membership: Float[Tensor, "batch seq label"] | None) -> Kept:
+        """What is kept at each place of a pass, given which labels each place has."""
+        shares = self.kept[None] if membership is None else membership @ self.kept
+        shares = shares.where(shares <= 1, 1)  # Two labels may name one place.
+        return 1 - shares if self.is_complement else shares
+
+
+def membership(
+    labels: Sequence[Any], prompts: Batch, view: View, spans: Spans | None, width: int
+) -> Float[Tensor, "batch seq label"]:
+    """Which labels name each place. `width` allows for an answer that follows the prompts."""
+    in_prompt = torch.nn.functional.pad(prompts.real.to(CPU), (0, width - prompts.length))
+    named = PositionGroups.of(prompts, view.vocabulary, spans or {}, torch.zeros_like(in_prompt))
+    masks = []
+    for label in labels:
+        if label is None or label == ANSWER:
+            masks.append(torch.ones_like(in_prompt) if label is None else ~in_prompt)
+        elif is_integer(label):
+            mask = position_mask(label, prompts.to(CPU), view.vocabulary, "The circuit's positions")
+            masks.append(torch.nn.functional.pad(mask, (0, width - prompts.length)))
+        elif label in named.labels and (spans is not None or label == "last"):
+            masks.append(named.of_token == named.labels.index(label))
+        else:
+            raise CircuitsError(f"The circuit has the position {label!r}. Say which tokens that is, with spans=.")
+    return torch.stack(masks, -1).to(view.device, view.dtype)

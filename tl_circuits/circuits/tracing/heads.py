@@ -1,0 +1,116 @@
+"""One layer's heads in a paired run: what each writes, and how its `g` divides among its three readers.
+
+Autograd adds up a layer's heads wherever they share a matrix. So they are carried across those matrices here, each by
+its own part of the weights. Where the weights are not all that acts, autograd is asked about one head at a time.
+"""
+
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_circuits.circuits.tracing.paired_run import Boundary, PairedRun, Pulled
+from tl_circuits.core.graph import KINDS
+from tl_circuits.model.anatomy import Layer
+from tl_circuits.model.hooks import hook_name
+from tl_circuits.passes.rules import NormRule
+
+AtZ = Float[Tensor, "sequence seq head d_head"]
+
+_PROJECTIONS = ("q", "k", "v")
+
+
+class HeadsOfLayer:
+    def __init__(self, run: PairedRun, layer: Layer) -> None:
+        self._view, self._layer, self.n_heads = run.plan.view, layer.index, layer.n_heads
+        self._stream, self._z = (run.at[hook_name(name, layer.index)] for name in ("resid_pre", "z"))
+        self._output = run.at[str(layer.mixer_out)]
+        self._projections = [run.at.get(hook_name(kind, layer.index)) for kind in _PROJECTIONS]
+        reads_only_the_stream = all(
+            known is not None and [*known.pulled] == [self._stream] for known in self._projections
+        )
+        is_plain = reads_only_the_stream and set(self._z.pulled) == set(self._projections)
+        self._is_read = is_plain and layer.index in run.plan.read_heads
+
+    @cached_property
+    def _input_norm(self) -> NormRule:
+        return NormRule(self._view.adapter.mixer_norm(self._layer), (self._stream.value.detach(), self._stream.twin))
+
+    @cached_property
+    def _output_norm(self) -> NormRule:
+        output, runs = self._view.attention(self._layer), (self._z.value.detach(), self._z.twin)
+        if output.output_norm.rescales:
+            runs = output.summed(runs[0].transpose(1, 2)), output.summed(runs[1].transpose(1, 2))
+        return NormRule(output.output_norm, runs)
+
+    def written(self) -> Float[Tensor, "head sequence seq d_model"]:
+        """The difference in what each head adds to the stream."""
+        if self._is_read:
+            return self._output_norm.forward(self._view.attention(self._layer).of_each_head(self._z.delta))
+        written = self._output.delta.new_zeros(self.n_heads, *self._output.delta.shape)
+        if self._z in self._output.pulled:
+            with torch.enable_grad():  # The way back is linear in `g`, so its own gradient runs forwards.
+                g = torch.zeros_like(self._output.delta).requires_grad_()
+                effects = (self._output.pull(g, create_graph=True)[self._z] * self._z.delta).sum((0, 1, 3))
+                for head, effect in enumerate(effects):
+                    written[head] = torch.autograd.grad(effect, g, retain_graph=True)[0]
+        return written
+
+    def at_z(self, g: Float[Tensor, "sequence seq d_model"], heads: slice) -> AtZ:
+        """From `g` at the layer's output. It is right for these heads, at least."""
+        g_z = torch.zeros_like(self._z.delta)
+        if not self._is_read:
+            return self._output.pull(g).get(self._z, g_z)
+        g_summed = self._output_norm.back(g[None].clone())[0]
+        g_z[:, :, heads] = torch.einsum("bsd,hed->bshe", g_summed, self._view.attention(self._layer).raw_W_O[heads])
+        return g_z
+
+    def rounds(self) -> list[slice]:
+        """Sets of heads that can go back together. Two that share a key would be added up there."""
+        keys = self._projections[1]
+        step = self.n_heads // keys.value.shape[2] if self._is_read and keys is not None else self.n_heads
+        return [slice(first, None, step) for first in range(step)]
+
+    def at_readers(self, g_z: AtZ, heads: slice) -> dict[Boundary, Float[Tensor, "head*kind sequence seq ..."]]:
+        """`g` at the queries', keys' and values' inputs of each of one round's heads."""
+        only_theirs = torch.zeros_like(g_z)
+        only_theirs[:, :, heads] = g_z[:, :, heads]
+        pulled = self._z.pull(only_theirs)
+        if self._is_read:
+            return {self._stream: self._through_weights(pulled, heads)}
+        # All that a head takes by neither keys nor values, such as a gate on its output, counts with its queries.
+        kinds = {"q": [role for role in {source.role for source in pulled} if role not in "kv"], "k": ["k"], "v": ["v"]}
+        by_kind = [self.past_projections({at: g for at, g in pulled.items() if at.role in kinds[k]}) for k in kinds]
+        sources = dict.fromkeys(source for found in by_kind for source in found)
+        return {at: torch.stack([found.get(at, torch.zeros_like(at.delta)) for found in by_kind]) for at in sources}
+
+    def _through_weights(self, pulled: Pulled, heads: slice) -> Tensor:
+        attention, numbers, by_kind = self._view.attention(self._layer), range(self.n_heads)[heads], []
+        for kind, boundary in zip(KINDS, self._projections, strict=True):
+            assert boundary is not None
+            g, weights = pulled[boundary], attention.projection(kind).stored
+            g, weights = (
+                g[:, :, _shared_by(numbers, g.shape[2], self.n_heads)],
+                weights[_shared_by(numbers, len(weights), self.n_heads)],
+            )
+            by_kind.append(g.flatten(0, 1).transpose(0, 1) @ weights.mT)
+        return self._input_norm.back(torch.stack(by_kind, 1).view(-1, *self._stream.delta.shape))
+
+    @staticmethod
+    def past_projections(pulled: Pulled) -> Pulled:
+        """Any `g` that has stopped at queries, keys or values, carried on to what they were computed from."""
+        found: Pulled = {}
+        for boundary, g in pulled.items():
+            further = (
+                HeadsOfLayer.past_projections(boundary.pull(g)) if boundary.role in _PROJECTIONS else {boundary: g}
+            )
+            for source, g_there in further.items():
+                found[source] = found[source] + g_there if source in found else g_there
+        return found
+
+
+def _shared_by(heads: range, n_shared: int, n_heads: int) -> slice:
+    """Which of a layer's `n_shared` keys or values these heads read."""
+    group_size = n_heads // n_shared
+    return slice(heads[0] // group_size, heads[-1] // group_size + 1, max(1, heads.step // group_size))

@@ -1,0 +1,109 @@
+"""What a trace has learnt of a model and its hooks. Whenever a check teaches it more, the trace starts again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor, nn
+
+from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.graph import Added
+from tl_circuits.core.wiring import Wiring
+from tl_circuits.model.hooks import has_hooks, hook_name
+from tl_circuits.model.library import is_bridge, unwrap
+from tl_circuits.model.parts.mlp import known_activation
+from tl_circuits.model.view import View
+from tl_circuits.passes.paired import Operation
+
+
+@dataclass(frozen=True)
+class Check:
+    """Its verdict stays on the device, so that a GPU waits once for them all."""
+
+    fails: Bool[Tensor, ""]
+    amend: Callable[[], bool]  # Changes the plan so that it may pass next time, if anything can.
+    refusal: str
+
+
+def no_rule(name: str, modules: list[nn.Module]) -> str:
+    is_hook = bool(modules) and "fwd_hooks" in vars(modules[0])
+    place = f"a hook on {modules[0].name}" if is_hook else type(unwrap(modules[0])).__name__ if modules else "the model"
+    return (
+        f"A difference can't be followed through the operation {name!r}, in {place}: it has no rule, and is not in a "
+        "part that works on each token alone. patch needs no rules, and still works."
+    )
+
+
+class Plan:
+    def __init__(self, view: View) -> None:
+        self.view, self.wiring = view, view.wiring
+        self.wholes: dict[nn.Module, Callable[[Tensor], Tensor] | str] = {}
+        self._mlps = [unwrap(view.model.blocks[layer.index].mlp) for layer in view.reading.layers if layer.has_mlp]
+        self.boundaries = self._boundaries()
+        # Heads are split among their readers by their weights, or where those can't be trusted, one by one by autograd.
+        self.read_heads = {layer for layer in view.reading.read_heads if not self._heads_have_hooks(layer)}
+        for layer in view.reading.layers:
+            if layer.has_experts:
+                self.wholes[unwrap(view.model.blocks[layer.index].mlp)] = "routing among experts"
+            elif layer.has_mlp:
+                self._note_activation(view.adapter.activation(layer.index))
+
+    def _note_activation(self, module: object) -> None:
+        """One chord for the whole function is quicker than one for each of its steps."""
+        if not isinstance(module, nn.Module) or list(module.parameters()) or has_hooks(module):
+            return
+        if known := known_activation(module):
+            self.wholes[module] = known
+
+    def _heads_have_hooks(self, layer: int) -> bool:
+        parts = self.view.model.blocks[layer]._modules
+        return any(has_hooks(parts[name]) for name in ("ln1", "attn", "ln1_post", "hook_attn_out") if parts.get(name))
+
+    def _boundaries(self) -> dict[str, tuple[str, int]]:
+        """The hook points at which a pass is divided, each with its role and its layer."""
+        view, found = self.view, {"hook_embed": ("lookup", -1)}
+        for layer in view.reading.layers:
+            roles = {"resid_pre": "resid_pre", "resid_post": "resid_post"}
+            if layer.n_heads:
+                roles |= {kind: kind for kind in "qkvz"}
+            if layer.has_mlp:
+                roles["mlp_out"] = "written"
+            if not is_bridge(view.model):  # A bridge's is only the MLP's copy of the stream.
+                roles["resid_mid"] = "resid_mid"
+            found |= {hook_name(name, layer.index): (role, layer.index) for name, role in roles.items()}
+            if layer.mixer_out:
+                found[layer.mixer_out] = "written", layer.index
+        return {hook: boundary for hook, boundary in found.items() if hook in view.points}
+
+    def add_node(self, node: Added) -> bool:
+        before: Wiring = self.wiring
+        self.wiring = before.with_nodes([node])
+        return self.wiring != before
+
+    def distrust_weights(self, layer: int) -> bool:
+        was_trusted = layer in self.read_heads
+        self.read_heads.discard(layer)
+        return was_trusted
+
+    def take_whole(self, operation: Operation) -> bool:
+        """The smallest module around this operation that will do: an activation or a hook, or else its MLP."""
+        if not operation.modules:
+            return False
+        module = operation.modules[0]
+        is_bare = not (module._modules or module._parameters) and module not in self.wholes
+        if not is_bare:
+            module = next((outer for outer in operation.modules if outer in self._mlps), module)
+        divisions = {self.view.points[hook] for hook in self.boundaries}
+        if module in self.wholes or any(part in divisions for part in module.modules() if part is not module):
+            return False
+        self.wholes[module] = operation.name
+        return True
+
+    def learns_from(self, checks: list[Check]) -> bool:
+        """Whether any check failed, and the plan was amended. A failure that nothing can mend is refused."""
+        verdicts = torch.stack([check.fails for check in checks]).tolist() if checks else []
+        failed = [check for check, fails in zip(checks, verdicts, strict=True) if fails]
+        if failed and not any([check.amend() for check in failed]):  # noqa: C419 - every one is tried.
+            raise CircuitsError(failed[0].refusal)
+        return bool(failed)

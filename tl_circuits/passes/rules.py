@@ -1,0 +1,251 @@
+"""How a difference between two runs passes through each operation, exactly, as in DeepLIFT.
+
+Write `Δ` for clean minus corrupt, and a bar for the mean of the two runs. Each rule is linear in its input's `Δ`:
+
+    product        Δ(ab) = Δa b̄ + ā Δb
+    elementwise    Δf = (the slope of the chord between the two runs) Δx
+    softmax        Δp = m (Δs - Σ m Δs / Σ m),   with m = Δp / Δlog p
+
+Norms and quotients are made of those. So the rules can be chained, as derivatives are, and autograd does the chaining.
+It carries a vector `g` from an operation's output to its input, so that `Δinput · g(input) = Δoutput · g(output)`.
+Think of `g` as a gradient that is exact for the whole step from one run to the other.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_circuits.model.parts.norms import Norm
+
+Pair = tuple[Tensor, Tensor]  # Clean, and corrupt.
+
+ELEMENTWISE = frozenset(
+    [
+        "abs",
+        "acos",
+        "asin",
+        "atan",
+        "celu",
+        "clamp",
+        "clamp_max",
+        "clamp_min",
+        "clip",
+        "cos",
+        "cosh",
+        "elu",
+        "erf",
+        "exp",
+        "exp2",
+        "expm1",
+        "gelu",
+        "hardsigmoid",
+        "hardswish",
+        "hardtanh",
+        "leaky_relu",
+        "log",
+        "log10",
+        "log1p",
+        "log2",
+        "log_sigmoid",
+        "logsigmoid",
+        "mish",
+        "nan_to_num",
+        "pow",
+        "rdiv",
+        "reciprocal",
+        "relu",
+        "relu6",
+        "rpow",
+        "rsqrt",
+        "selu",
+        "sigmoid",
+        "silu",
+        "sin",
+        "sinh",
+        "softplus",
+        "softshrink",
+        "softsign",
+        "sqrt",
+        "tanh",
+        "threshold",
+    ]
+)
+COMPARISONS = frozenset({"gt", "ge", "lt", "le"})
+# For these, autograd's own step is the rule once it is handed the mean of each operand that it has saved.
+PRODUCTS = frozenset(
+    [
+        "addcmul",
+        "addmm",
+        "baddbmm",
+        "bmm",
+        "conv1d",
+        "cumsum",
+        "dot",
+        "einsum",
+        "gather",
+        "imul",
+        "index_add",
+        "index_put",
+        "inner",
+        "linalg_solve_triangular",
+        "linalg_vecdot",
+        "linear",
+        "matmul",
+        "mm",
+        "mul",
+        "multiply",
+        "mv",
+        "nll_loss",
+        "outer",
+        "rmatmul",
+        "rmul",
+        "scatter",
+        "scatter_add",
+        "setitem",
+        "take_along_dim",
+        "tensordot",
+    ]
+)
+
+
+def chord_slope(function: Callable[[Tensor], Tensor], inputs: Pair, outputs: Pair) -> Tensor:
+    """`Δf / Δx`, or the derivative wherever that gives `Δf` to within rounding, which would swamp the ratio."""
+    step, rise = inputs[0] - inputs[1], outputs[0] - outputs[1]
+    with torch.enable_grad():
+        middle = torch.lerp(*inputs, 0.5).requires_grad_()
+        height = function(middle.clone())
+    derivative = torch.zeros_like(step)
+    if height.requires_grad:  # A step has none.
+        (derivative,) = torch.autograd.grad(height, middle, torch.ones_like(height))
+    rounding = outputs[0].abs().mul_(8 * torch.finfo(step.dtype).eps)
+    is_curved = torch.addcmul(rise, derivative, step, value=-1).abs_() > rounding
+    return torch.where(is_curved & (step != 0), rise.div_(step), derivative.nan_to_num_(0, 0, 0))
+
+
+def logarithmic_mean(log_p: Pair) -> Tensor:
+    """`Δp / Δlog p`, which is `p` where the two agree and 0 where both are masked."""
+    distance = (log_p[0] - log_p[1]).abs().nan_to_num(nan=0.0).clamp(min=1e-30)  # Two masked entries give NaN.
+    return torch.maximum(*log_p).exp() * -torch.expm1(-distance) / distance
+
+
+def whole_rule(inputs: Pair, outputs: Pair, g: Tensor) -> Tensor:
+    """For a function of each token's vector that has no rule inside, such as a mixture of experts.
+
+    It is the mean of the two runs' gradients, with what that misses made up along `Δx`. The total is exact, and its
+    division among the inputs is a convention.
+    """
+    options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "materialize_grads": True}
+    pairs = [(x, y) for x, y in zip(inputs, outputs, strict=True) if y.requires_grad]
+    mean = sum((torch.autograd.grad(y, x, g, **options)[0] for x, y in pairs), start=torch.zeros_like(inputs[0])) / 2
+    step, rise = (inputs[0] - inputs[1]).detach(), (outputs[0] - outputs[1]).detach()
+    return made_exact(mean, step, (rise * g).reshape(*step.shape[:-1], -1).sum(-1, keepdim=True))
+
+
+def made_exact(g: Float[Tensor, "... n"], step: Float[Tensor, "... n"], wanted: Float[Tensor, "... 1"]) -> Tensor:
+    """The vector nearest to `g` whose dot product with `step` is `wanted`."""
+    missing = wanted - (g * step).sum(-1, keepdim=True)
+    squared_length = step.square().sum(-1, keepdim=True)
+    return g + step * (missing / squared_length.where(squared_length > 0, 1))
+
+
+class NormRule:
+    """The rules, chained by hand through a norm that we have read, so that many vectors can cross it at once.
+
+    A norm is a product, `x * (1/σ)`, so `Δ(x/σ) = Δx * mean(1/σ) + x̄ * Δ(1/σ)`. With `σ` and `σ'` the two runs'
+    scales, `Δ(1/σ) = -(2/d) (x̄ · Δx) / (σ σ' (σ + σ'))`. Both methods overwrite their argument.
+    """
+
+    def __init__(self, norm: Norm, inputs: Pair) -> None:
+        self._norm = norm
+        if norm.rescales:
+            clean_scale, corrupt_scale = map(norm.scale, inputs)
+            self._mean_input = norm.centred(torch.lerp(*inputs, 0.5))
+            self._mean_inverse_scale = (1 / clean_scale + 1 / corrupt_scale) / 2
+            scales = clean_scale * corrupt_scale * (clean_scale + corrupt_scale)
+            self._through_scale = self._mean_input * (-2 / inputs[0].shape[-1]) / scales
+
+    def _rescaled(self, x: Float[Tensor, "n batch seq d"]) -> Tensor:
+        """The rule for centring and dividing by the scale. It is symmetric, so it serves forwards and backwards."""
+        if not self._norm.rescales:
+            return x
+        along_mean_input = torch.einsum("nbsd,bsd->nbs", x, self._mean_input)[..., None]
+        if self._norm.centres:
+            x.sub_(x.mean(-1, keepdim=True))
+        return x.mul_(self._mean_inverse_scale).addcmul_(along_mean_input, self._through_scale)
+
+    def _with_gain(self, x: Tensor) -> Tensor:
+        return x if self._norm.gain is None else x.mul_(self._norm.gain)
+
+    def forward(self, differences: Tensor) -> Tensor:
+        return self._with_gain(self._rescaled(differences))
+
+    def back(self, g: Tensor) -> Tensor:
+        return self._rescaled(self._with_gain(g))
+
+
+# PyTorch computes each of these in one step. Here they are spelled out, in operations that have rules.
+
+
+def _rms_norm(x: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    mean_square = (x * x).mean(tuple(range(-len(shape), 0)), keepdim=True)
+    normed = x * torch.rsqrt(mean_square + (torch.finfo(x.dtype).eps if eps is None else eps))
+    return normed if weight is None else normed * weight
+
+
+def _layer_norm(x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
+    normed = _rms_norm(x - x.mean(tuple(range(-len(shape), 0)), keepdim=True), shape, weight, eps)
+    return normed if bias is None else normed + bias
+
+
+def _length(x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor | None:
+    if options.get("ord", p) not in (2, "fro", None):
+        return None
+    return (x * x).sum(dim, keepdim=keepdim).sqrt()
+
+
+def _normalize(x: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12, **_: Any) -> Tensor:
+    return x / x.norm(p, dim, keepdim=True).clamp_min(eps)
+
+
+def _variance(x: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, **options: Any) -> Tensor:
+    centred = x - x.mean(dim, keepdim=True)
+    total = (centred * centred).sum(dim, keepdim=keepdim)
+    return total / (x.numel() // total.numel() - options.get("correction", int(unbiased)))
+
+
+def _quotient(x: Any, y: Any, **options: Any) -> Tensor | None:
+    is_by_a_constant = not (isinstance(y, Tensor) and y.requires_grad)
+    return None if is_by_a_constant or options.get("rounding_mode") else x * y.reciprocal()
+
+
+def _power(x: Tensor, exponent: Any) -> Tensor | None:
+    return x * x if isinstance(exponent, int | float) and exponent == 2 else None
+
+
+def _cross_entropy(x: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+    if target.is_floating_point() or options.pop("label_smoothing", 0):
+        return None
+    return F.nll_loss(x.log_softmax(min(1, x.ndim - 1)), target, **options)
+
+
+# Each gives None for a call that it does not cover.
+SPELLED_OUT: dict[str, Callable[..., Tensor | None]] = {
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "norm": _length,
+    "linalg_norm": _length,
+    "linalg_vector_norm": _length,
+    "normalize": _normalize,
+    "var": _variance,
+    "std": lambda *args, **options: _variance(*args, **options).sqrt(),
+    "div": _quotient,
+    "truediv": _quotient,
+    "true_divide": _quotient,
+    "pow": _power,
+    "square": lambda x: x * x,
+    "cross_entropy": _cross_entropy,
+}

@@ -1,0 +1,188 @@
+"""The one runner. Every pass is the model's own, whether plain, edited by hooks, or paired.
+
+It skips what a pass does not need: the layers below a change, an opening that an earlier pass has run, and the logits
+that are not scored. Each kind of skip is first tried on a few tokens, and used only if it gives the model's own
+logits. With the user's hooks on the model, which may look at anything, nothing is skipped.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from einops import einsum
+from torch import Tensor, nn
+
+from tl_circuits.core.devices import CPU, generator
+from tl_circuits.inputs.batch import Batch
+from tl_circuits.inputs.measures import LogitDifference, Logits
+from tl_circuits.inputs.task import Piece, Task
+from tl_circuits.model.anatomy import Site
+from tl_circuits.model.hooks import Hook, attached, has_hooks, in_this_thread
+from tl_circuits.model.key_values import KeyValues
+from tl_circuits.model.library import unwrap
+from tl_circuits.model.view import View
+from tl_circuits.passes.cut_pass import end_pass
+from tl_circuits.passes.layout import Layout, announced
+
+SKIPS = ("layers", "opening", "positions", "tokens")  # The last two are of the logits.
+
+
+@dataclass
+class Recording:
+    """What one pass computed, for later passes over the same piece to start from."""
+
+    logits: Logits
+    sites: dict[Site, Tensor] = field(default_factory=dict)
+    outputs: list[Any] = field(default_factory=list)  # Of each layer.
+    key_values: KeyValues | None = None
+
+
+class Runner:
+    def __init__(self, view: View, skips: Iterable[str] | None = None) -> None:
+        self.view, self.is_hooked = view, has_hooks(view.model)
+        self.skips = frozenset((() if self.is_hooked else _working_skips(view)) if skips is None else skips)
+
+    def first_run(self, position: int) -> int:
+        """The first position of a pass in which nothing before this one is needed."""
+        return position if "opening" in self.skips else 0
+
+    def first_layer(self, layer: int) -> int:
+        return layer if "layers" in self.skips else 0
+
+    def logits(
+        self,
+        piece: Piece,
+        tokens: Tensor,
+        hooks: Sequence[Hook] = (),
+        *,
+        earlier: Recording | None = None,
+        layer: int = 0,
+        start: int = 0,
+        every_token: bool = False,
+        **options: Any,
+    ) -> Logits:
+        """Those that the piece's measure needs, or at the same places those of `every_token`.
+
+        The layers below `layer` and the positions before `start` are as they were in the `earlier` pass.
+        """
+        view, places = self.view, piece.places - start
+        columns = None if every_token else piece.columns
+        if start:
+            assert earlier is not None and earlier.key_values is not None
+            options = earlier.key_values.up_to(start)
+        if "positions" in self.skips:
+            hooks = [*hooks, (view.adapter.unembedding_input(), lambda x, hook: _at_places(x, places))]
+        rows = piece.rows.repeat_interleave(piece.task.n_sequences)
+
+        with ExitStack() as stack:
+            stack.callback(end_pass, view.model)
+            stack.enter_context(announced(Layout.of(piece.task.clean, rows, tokens.shape[1])))
+            stack.enter_context(attached(view.points, hooks))
+            for block, output in zip(view.model.blocks[:layer], earlier.outputs if earlier else (), strict=False):
+                stack.enter_context(_replacing(block, partial(_as_before, output, start)))
+            if columns is not None and "tokens" in self.skips:
+                stack.enter_context(_replacing(unwrap(view.model.unembed), partial(self._only, columns)))
+            with view.in_float32():
+                logits = view.run(tokens[:, start:], **options).to(view.device, view.dtype)
+
+        if "positions" not in self.skips:
+            logits = _at_places(logits, places)
+        if columns is not None and "tokens" not in self.skips:
+            logits = of_columns(logits, columns)
+        return piece.by_row(logits)
+
+    def _only(self, columns: Tensor, normed: Tensor, **ignored: Any) -> Tensor:
+        weights, biases = self.view.model.W_U.detach().T[columns], self.view.model.b_U.detach()[columns]
+        return einsum(normed, weights, "batch place d, batch column d -> batch place column") + biases[:, None]
+
+    def record(
+        self, piece: Piece, tokens: Tensor, sites: Iterable[Site] = (), *, for_later: bool = False, **options: Any
+    ) -> Recording:
+        """With `for_later`, it also keeps what lets later passes skip. `options` are those of `logits`."""
+        view, recording = self.view, Recording(torch.empty(0, device=self.view.device))
+
+        def keep(site: Site, activation: Tensor, hook: Any) -> None:
+            recording.sites[site] = site.by_position(
+                view.take(activation)
+            ).clone()  # The model may go on to change it in place.
+
+        def keep_output(block: nn.Module, args: Any, output: Any) -> None:
+            recording.outputs.append(_as_before(output, 0))
+
+        if for_later and "opening" in self.skips:
+            recording.key_values = KeyValues()
+            options |= recording.key_values.to_fill()
+        with ExitStack() as stack:
+            for block in view.model.blocks if for_later and "layers" in self.skips else ():
+                stack.callback(block.register_forward_hook(in_this_thread(keep_output)).remove)
+            recording.logits = self.logits(piece, tokens, [(s.hook, partial(keep, s)) for s in sites], **options)
+        return recording
+
+    def opening(self, piece: Piece) -> Recording:
+        """A pass over nothing but the opening that the piece's pairs share."""
+        key_values, view = KeyValues(), self.view
+        if self.first_run(piece.opening):
+            with view.in_float32():
+                view.record(piece.clean[:, : piece.opening], [view.last_stream], **key_values.to_fill())
+        return Recording(torch.empty(0, device=view.device), key_values=key_values)
+
+
+def _at_places(values: Tensor, places: Tensor) -> Tensor:
+    return values.gather(1, places.to(values.device)[..., None].expand(-1, -1, values.shape[2]))
+
+
+def of_columns(logits: Tensor, columns: Tensor) -> Tensor:
+    """Each row's logits of its own few tokens."""
+    return logits.gather(-1, columns.view(len(columns), *[1] * (logits.ndim - 2), -1).expand(*logits.shape[:-1], -1))
+
+
+def _as_before(output: Any, start: int, *args: Any, **kwargs: Any) -> Any:
+    """A layer's earlier output, from this position on."""
+    if isinstance(output, tuple | list):
+        return type(output)([_as_before(output[0], start), *output[1:]])
+    return output[:, start:].clone()
+
+
+@contextmanager
+def _replacing(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """For this thread's passes alone. A bridge would hand `setattr` on to the module that it wraps."""
+    state, own, owner = vars(module), module.forward, threading.get_ident()
+    had_own = "forward" in state
+    try:
+        state["forward"] = lambda *args, **kwargs: (forward if threading.get_ident() == owner else own)(*args, **kwargs)
+        yield
+    finally:
+        if had_own:
+            state["forward"] = own
+        else:
+            state.pop("forward", None)
+
+
+def _working_skips(view: View) -> frozenset[str]:
+    kept = view.reading.kept
+    if "skips" not in kept:
+        length = min(12, view.n_ctx)
+        tokens = torch.randint(view.vocabulary.size, (2, length), generator=generator(0), device=CPU)
+        prompts = Batch.unpadded(tokens).to(view.device)
+        task = Task(view, prompts, prompts, LogitDifference(prompts, [[0, view.n_outputs - 1]] * 2))
+        (piece,) = task.pieces_of([[0, 1]])
+        whole = Runner(view, ()).logits(piece, piece.clean, every_token=True)
+        possible = [skip for skip in SKIPS if skip != "opening" or view.adapter.takes_key_values()]
+        kept["skips"] = frozenset(skip for skip in possible if _works(Runner(view, [skip]), piece, whole))
+    return frozenset(kept["skips"])
+
+
+def _works(runner: Runner, piece: Piece, whole: Logits) -> bool:
+    assert piece.columns is not None
+    start, last_layer = runner.first_run(piece.width // 2), runner.first_layer(runner.view.heads.n_layers - 1)
+    try:
+        earlier = runner.record(piece, piece.clean, for_later=True)
+        tries = [runner.logits(piece, piece.clean, earlier=earlier, layer=n, start=start) for n in {1, last_layer}]
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+        return False
+    error = (torch.stack([earlier.logits, *tries]) - of_columns(whole, piece.columns)).abs().max()
+    return bool(error <= 2e-3 * whole.std(-1).min())

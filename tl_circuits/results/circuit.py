@@ -1,0 +1,236 @@
+"""A circuit, and the figures that say how like the model it is."""
+
+import math
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+from torch import Tensor
+
+from tl_circuits.core.errors import CircuitsError, check_choice, check_count
+from tl_circuits.core.graph import Edge, Mlp, Neuron, Node, parse_node
+from tl_circuits.core.heads import Head
+from tl_circuits.plots import charts
+from tl_circuits.plots.style import Figure
+from tl_circuits.results.effects import by_size, described_names
+from tl_circuits.results.graphs import EDGES_DRAWN, edge_diagram, edges_of, with_plain_kinds
+from tl_circuits.results.mib import ModelShape, save_as_mib
+from tl_circuits.results.tables import Table, columns_of
+
+FORMAT_VERSION = 1
+
+_NAMES = ("source", "target", "kind", "node", "position")
+_CURVES = {"agreement": "agreement", "faithfulness": "faithfulness", "kl_share": "KL share"}
+
+
+def _naming(frame: pd.DataFrame) -> dict[str, Any]:
+    """How a table of edges or of nodes names its rows."""
+    label = "{node}" if "node" in frame else "{source} → {target}"
+    frame = frame if "node" in frame else with_plain_kinds(frame)
+    return {
+        "_frame": frame.reset_index(drop=True),
+        "_label": label + " at {position}" * ("position" in frame),
+        "_of": "part",
+    }
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Evaluation(Table):
+    """How like the model a circuit is. `clean` and `corrupt` are the measure on the two inputs, with nothing ablated.
+
+    `parts` has what is lost without each part, if that was asked for.
+    """
+
+    faithfulness: float
+    agreement: float
+    kl_share: float
+    complement: float
+    control: float
+    clean: float
+    corrupt: float
+    parts: Table | None = None
+
+    def _single_numbers(self) -> dict[str, float]:
+        return {"clean": self.clean, "corrupt": self.corrupt}  # The rest are its rows.
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Curve(Table):
+    """A circuit's figures by the number of parts that it keeps, on the held-out pairs."""
+
+    def plot(self) -> Figure:
+        frame, sizes = self._frame, self._frame.columns[0]
+        drawn = [name for name in _CURVES if name in frame]
+        series = {_CURVES[name]: frame[name] for name in drawn}
+        figure = charts.lines(frame[sizes], {"share kept": series}, title=self.title, x_title=f"{sizes} kept")
+        for line, name in zip(figure.data, drawn, strict=True):
+            line.update(mode="lines+markers", error_y={"array": frame.get(f"{name}_error", frame["standard_error"])})
+        return figure.update_xaxes(type="log", tickvals=frame[sizes]).add_hline(1, line={"dash": "dot", "width": 1})
+
+
+def curve_of(frame: pd.DataFrame, like: Tensor) -> Curve:
+    sizes = frame.columns[0]
+    return Curve(
+        title="How like the model a circuit of each size is",
+        tensor=columns_of(frame, "faithfulness", like),
+        _frame=frame,
+        _value="faithfulness",
+        _unit="faithfulness",
+        _label=f"{{{sizes}}}",
+        _of=sizes,
+        _in_order=True,
+    )
+
+
+def ranking_of(frame: pd.DataFrame, like: Tensor) -> Table:
+    """The rows are best first, with their `score` last."""
+    tensor = columns_of(frame, "score", like)
+    return Table(
+        title="Every part, best first",
+        tensor=tensor,
+        _value="score",
+        _unit="score",
+        _signed=True,
+        _in_order=True,
+        **_naming(frame),
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Circuit(Table):
+    """Some of a model's edges, nodes or neurons, with a row for each and its traced effect.
+
+    `heads`, `mlps` and `neurons` are its nodes, largest first. The figures are `evaluate`'s, on held-out pairs, and it
+    is true if its agreement there is what was asked. `a & b`, `a | b` and `a - b` are circuits too, as yet untested.
+    """
+
+    parts: str
+    model: ModelShape | None
+    edges: list[Edge]
+    heads: list[Head]
+    mlps: list[Mlp]
+    neurons: list[Neuron]
+    is_good_enough: bool
+    faithfulness: float = math.nan
+    standard_error: float = math.nan  # Of the faithfulness.
+    agreement: float = math.nan
+    agreement_error: float = math.nan
+    kl_share: float = math.nan
+    kl_share_error: float = math.nan
+    complement: float = math.nan
+    complement_error: float = math.nan
+    control: float = math.nan
+    control_error: float = math.nan
+    curve: Curve | None = None
+    ranking: Table | None = None
+    _n_edges: int | None = None  # Of the whole model, which is all that a file without a version says of it.
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, parts: str, like: Tensor, **fields: Any) -> "Circuit":
+        frame = by_size(frame)
+        sizes = frame.groupby("source" if parts == "edges" else "node", sort=False)["effect"].sum()
+        nodes: list[Node] = list(map(parse_node, sizes.abs().sort_values(ascending=False, kind="stable").index))
+        edges = list(dict.fromkeys(edges_of(frame))) if parts == "edges" else []
+        nodes = list(dict.fromkeys([*nodes, *(edge.target for edge in edges)]))
+        found = {
+            name: [node for node in nodes if isinstance(node, kind)]
+            for name, kind in (("heads", Head), ("mlps", Mlp), ("neurons", Neuron))
+        }
+        unit = fields.get("conventions", {}).get("measure", "effect")
+        return cls(
+            tensor=columns_of(frame, "effect", like),
+            parts=parts,
+            edges=edges,
+            _value="effect",
+            _unit=unit,
+            _signed=True,
+            **found | _naming(frame) | fields,
+        )
+
+    def __bool__(self) -> bool:
+        return self.is_good_enough
+
+    def check_fits(self, shape: ModelShape, n_edges: int, name: str) -> None:
+        if self.model not in (None, shape) or self._n_edges not in (None, n_edges):
+            ours = self.model or f"{self._n_edges:,} edges"
+            raise CircuitsError(f"{name} is for a model with {ours}, and this one has {shape}.")
+
+    def _combined(self, other: Any, word: str) -> "Circuit":
+        if not isinstance(other, Circuit):
+            return NotImplemented
+        keys = [name for name in _NAMES if name in self._frame]
+        if (self.parts, keys) != (other.parts, [name for name in _NAMES if name in other._frame]):
+            raise CircuitsError("Only circuits of the same kind of parts combine, both with positions or both without.")
+        if self.model and other.model and self.model != other.model:
+            raise CircuitsError(
+                f"These circuits are for different models: one has {self.model}, and one {other.model}."
+            )
+        ours, theirs = (pd.MultiIndex.from_frame(circuit._frame[keys].map(str)) for circuit in (self, other))
+        frame = {
+            "intersection": self._frame[ours.isin(theirs)],
+            "difference": self._frame[~ours.isin(theirs)],
+            "union": pd.concat([self._frame, other._frame[~theirs.isin(ours)]]),
+        }[word]
+        title, notes = (
+            f"The {word} of two circuits: {len(frame):,} {self.parts}",
+            ("It is untested. Give it to evaluate.",),
+        )
+        model = self.model or other.model
+        return Circuit.of(
+            frame,
+            self.parts,
+            self.tensor,
+            title=title,
+            notes=notes,
+            model=model,
+            is_good_enough=len(frame) > 0,
+            _n_edges=self._n_edges,
+        )
+
+    def __and__(self, other: "Circuit") -> "Circuit":
+        return self._combined(other, "intersection")
+
+    def __or__(self, other: "Circuit") -> "Circuit":
+        return self._combined(other, "union")
+
+    def __sub__(self, other: Any) -> "Circuit":
+        return self._combined(other, "difference")
+
+    def _difference(self, other: Any) -> dict[str, Any]:
+        raise CircuitsError(
+            "A circuit is a finding, and its numbers have no difference. Subtract two results of trace."
+        )
+
+    def _ranked(self) -> pd.DataFrame:
+        return self._frame
+
+    def _single_numbers(self) -> dict[str, float]:
+        numbers = super()._single_numbers().items()
+        return {name: value for name, value in numbers if not (math.isnan(value) or name.endswith("error"))}
+
+    def _derived(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "model": self.model and asdict(self.model), "n_edges": self._n_edges}
+
+    def plot(self, k: int = EDGES_DRAWN) -> Figure:
+        """A diagram of its `k` largest edges, or a bar for each of its `k` largest nodes."""
+        if self.parts == "edges":
+            summed = self._frame.groupby(["source", "target", "kind"], dropna=False, sort=False)["effect"].sum()
+            return edge_diagram(summed.reset_index(), k, self.title, self._unit)
+        check_count("k", k)
+        rows = self._frame.head(k)
+        if "position" in rows:
+            rows = rows.assign(node=rows["node"] + " at " + rows["position"].map(str))
+        options: dict[str, Any] = {"errors": rows.get("standard_error"), "title": self.title, "unit": self._unit}
+        return charts.bars(described_names(rows, "node"), rows["effect"], of="node", **options)
+
+    def save(self, path: str | os.PathLike[str], format: Literal["mib"] | None = None) -> Path:
+        """As any result. `load_circuit` reads its `.json`. `format="mib"` writes that benchmark's JSON instead."""
+        check_choice("format", format, (None, "mib"))
+        if format is None:
+            return super().save(path)
+        if self.parts != "edges" or "position" in self._frame or self.model is None:
+            raise CircuitsError("MIB's format holds edges without positions, of a known model. Leave format out.")
+        scores = self._frame[["source", "target", "kind", "effect"]] if self.ranking is None else self.ranking.df
+        return save_as_mib(path, self.model, scores, self._frame)
