@@ -3,10 +3,13 @@
 import math
 import warnings
 from importlib.metadata import version
+from unittest.mock import patch
 
 import huggingface_hub
 import pytest
 import torch
+
+from tl_circuits.inputs.task import Task
 
 MAJOR = int(version("transformer-lens").split(".")[0])
 HOSTS = {2: ["hooked"], 3: ["hooked", "native"], 4: ["native"]}[MAJOR]
@@ -15,6 +18,7 @@ GPUS = [name for name in ("cuda", "mps") if getattr(torch, name).is_available()]
 SHAPE = {"d_model": 20, "n_heads": 4, "d_head": 6, "n_ctx": 17, "d_vocab": 37}
 NORMS = ["LN", "LNPre", "RMS", "RMSPre", None]
 POSITIONS = ["shortformer", "standard", "rotary"]
+MLPS = {"attn_only": False, "d_mlp": 9, "act_fn": "relu"}
 
 
 def skip_if_offline(name):
@@ -96,6 +100,21 @@ def own_logits(model, tokens):
 
 def token_losses(logits, tokens):
     return -logits[:, :-1].log_softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0].detach()
+
+
+def rows_in_a_pass(n_rows):
+    """Makes a task's rows go through the model so many at a time, unless its measure needs them all."""
+    pieces = Task.pieces
+
+    def few_at_a_time(task, numbers_per_token, **options):
+        with patch("tl_circuits.inputs.task.pass_size", lambda _: (1, n_rows * task.n_sequences * task.width)):
+            return pieces(task, 1, **options)
+
+    return patch.object(Task, "pieces", few_at_a_time)
+
+
+def n_hooks(model):
+    return sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules())
 
 
 def close(ours, theirs, tolerance=1e-9):

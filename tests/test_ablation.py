@@ -33,6 +33,11 @@ def with_z(model, tokens, head, value, positions=slice(None)):
     return model.run_with_hooks(tokens, fwd_hooks=[(f"blocks.{head[0]}.attn.hook_z", put)]).detach()
 
 
+def pooled(z, length=None):
+    """One mean for the first position, and one for all the others."""
+    return torch.stack([z[:, 0].mean(0), *[z[:, 1:].mean((0, 1))] * ((length or z.shape[1]) - 1)])
+
+
 def test_repeated_tokens():
     model = random_model()
     tokens = tlc.repeated_tokens(model, batch=5)
@@ -75,10 +80,11 @@ def test_mean_resample_and_positions(host):
     model = random_model(host=host)
     tokens, other = random_tokens(model), random_tokens(model, seed=1)
     cache = model.run_with_cache(other)[1]
-    z, probe = cache["z", 1][:, :, 3], model.run_with_cache(tlc.repeated_tokens(model))[1]["z", 1][:, :, 3]
+    z, own = cache["z", 1][:, :, 3], model.run_with_cache(tokens)[1]["z", 1][:, :, 3]
     for options, expected in [
-        ({}, with_z(model, tokens, (1, 3), probe.mean((0, 1)))),
-        ({"reference": other}, with_z(model, tokens, (1, 3), z.mean((0, 1)))),
+        ({}, with_z(model, tokens, (1, 3), pooled(own))),
+        ({"reference": other}, with_z(model, tokens, (1, 3), z.mean(0))),
+        ({"reference": other[:, :7]}, with_z(model, tokens, (1, 3), pooled(z[:, :7], 11))),
         ({"reference": other, "cache": cache, "mode": "resample"}, with_z(model, tokens, (1, 3), z)),
         ({"mode": "zero", "positions": [2, -1]}, with_z(model, tokens, (1, 3), 0, [2, 10])),
         ({"mode": "zero", "positions": torch.arange(11) > 7}, with_z(model, tokens, (1, 3), 0, slice(8, None))),
@@ -185,7 +191,7 @@ def test_the_sweep_equals_a_plain_loop(options):
     )
     for row in sweep.df.itertuples():
         head = row.layer, int(row.head[-1])
-        ablated = with_z(model, tokens, head, cache["z", head[0]][:, :, head[1]].mean((0, 1)))
+        ablated = with_z(model, tokens, head, pooled(cache["z", head[0]][:, :, head[1]]))
         change = (token_losses(ablated, tokens) - token_losses(logits, tokens))[:, 9:].mean(1)
         assert (row.change, row.standard_error) == pytest.approx(
             (float(change.mean()), float(change.std()) / math.sqrt(8))

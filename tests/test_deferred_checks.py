@@ -2,62 +2,13 @@
 
 import pytest
 import stand_in
-import torch
 from models import close, differ, random_model, random_tokens
 from test_device import FEW_HEADS, MANY_HEADS, check_no_growth, checked_model, small_tiles
-from test_engine import MLPS
-from tl_circuits.circuits.faithfulness import Pairs
-from tl_circuits.passes.measures import Answer
-from tl_circuits.passes.pairs import read_pairs
-from tl_circuits.passes.replay import Replay
-from tl_circuits.passes.shortcut import Shortcut
 
 import tl_circuits as tlc
 from tl_circuits.model.parts.attention import Attention
-from tl_circuits.model.support import read
 
 HELD_PATTERNS = "tl_circuits.paths.frozen._HELD_PATTERNS"
-
-
-def wrong_on_row(row, function):
-    """A method whose stream is wrong, but only for a piece that holds this row."""
-
-    def method(runner, *arguments):
-        stream = function(runner, *arguments)
-        return stream.roll(1, -1) if (runner.batch.tokens == row).all(1).any() else stream
-
-    return method
-
-
-@pytest.mark.parametrize("row", [0, 2])
-@pytest.mark.parametrize("way", ["our blocks", "replayed layers"])
-def test_a_sweep_takes_a_slower_way_if_a_quick_one_is_wrong_on_any_piece(way, row, monkeypatch):
-    model = random_model(**MLPS)
-    clean, corrupt = random_tokens(model), random_tokens(model, seed=1)
-
-    def patched():
-        return tlc.patch(model, clean, corrupt, target=3, nodes=["L0H1", "MLP1"]).tensor
-
-    expected = patched()
-    monkeypatch.setattr("tl_circuits.passes.measures.tiles", lambda n, *_: range(n))
-    if way == "our blocks":
-        begin = Shortcut.__init__
-
-        def noting_rows(shortcut, run):
-            shortcut.batch = run.batch
-            begin(shortcut, run)
-
-        monkeypatch.setattr(Shortcut, "__init__", noting_rows)
-        monkeypatch.setattr(Shortcut, "_record", wrong_on_row(clean[row], Shortcut._record))
-    else:
-        monkeypatch.setattr("tl_circuits.passes.sweeper.can_take_shortcut", lambda view: False)
-        monkeypatch.setattr(Replay, "_final_stream", wrong_on_row(clean[row], Replay._final_stream))
-    close(patched(), expected)
-
-    # The control: with the check ignored, the fault does reach the answer.
-    always = property(lambda self: torch.tensor(True), lambda self, verdict: None)
-    monkeypatch.setattr(Shortcut if way == "our blocks" else Replay, "is_faithful", always, raising=False)
-    differ(patched(), expected)
 
 
 @pytest.mark.parametrize(("first_bad_pass", "n_passes"), [(0, 2), (4, 5)])
@@ -100,9 +51,8 @@ def transfers_of(analysis, model, in_pieces):
 
 
 @pytest.mark.stand_in
-@pytest.mark.parametrize("way", ["replayed layers", "whole passes", "remade patterns"])
+@pytest.mark.parametrize("way", ["whole passes", "remade patterns"])
 def test_transfers_do_not_grow_in_the_slower_ways(way, monkeypatch):
-    monkeypatch.setattr("tl_circuits.passes.sweeper.can_take_shortcut", lambda view: False)
     monkeypatch.setattr(HELD_PATTERNS, 0)
 
     def analysis(model, tokens):
@@ -127,9 +77,7 @@ def test_the_search_for_paths_waits_at_most_once_for_each_step_of_a_path(n_heads
 @pytest.mark.stand_in
 def test_trying_one_size_of_circuit_takes_no_more_transfers_for_more_heads_or_pieces():
     def try_one(model, tokens):
-        view = read(model)
-        clean, corrupt = read_pairs(view, tokens, tokens.roll(1, 1))
-        Pairs(Answer(view, clean, 3, None), corrupt).kept_values([view.wiring.edges()[::2]])
+        tlc.evaluate(model, [("embed", "logits")], tokens, tokens.roll(1, 1), target=3)
 
     few, many = (checked_model(stand_in.NAME, "attention-only", n_heads) for n_heads in (FEW_HEADS, MANY_HEADS))
     check_no_growth(transfers_of(try_one, few, False), transfers_of(try_one, many, True), "more heads and pieces")

@@ -18,6 +18,7 @@ from models import SHAPE, close, random_model, random_tokens, sums
 import tl_circuits as tlc
 from tl_circuits.core import devices
 from tl_circuits.model.support import read
+from tl_circuits.passes.runner import Runner
 
 TEXT = torch.randint(1, SHAPE["d_vocab"], (600,), generator=torch.Generator().manual_seed(0))
 FEW_HEADS, MANY_HEADS = 2, 4
@@ -45,6 +46,13 @@ def first_layer(model):
 
 def edges_from_the_first_layer(model):
     return [("embed", head, "V") for head in first_layer(model)] + [(h, "logits", None) for h in first_layer(model)]
+
+
+@cache
+def twin_of(model):
+    twin = new_model(model.W_E.device.type, "attention-only" if model.cfg.attn_only else "MLPs", model.cfg.n_heads)
+    Runner(read(twin, length=SHAPE["n_ctx"]))
+    return twin
 
 
 def mean_logit(logits, tokens):
@@ -86,6 +94,8 @@ ANALYSES = {
     "expand_logits": lambda m, x: tlc.expand_logits(m, x, versus=3).by("head"),
     "term_sources": lambda m, x: tlc.term_sources(m, x, "* -> L1H1"),
     "expand_attention": lambda m, x: tlc.expand_attention(m, x, "L1H1").by("key"),
+    "scrambled": lambda m, x: tlc.scrambled(m, x),
+    "evaluate": lambda m, x: tlc.evaluate(m, edges_from_the_first_layer(m), x, x.roll(1, 1), target=3),
     "trace": lambda m, x: tlc.trace(m, x, x.roll(1, 1), target=3, n_paths=2),
     "term_importance": lambda m, x: tlc.term_importance(m, x, split="head").split,
     "composition_importance": lambda m, x: tlc.composition_importance(m, x),
@@ -94,7 +104,7 @@ ANALYSES = {
     "positivity_plane": lambda m, x: tlc.positivity_plane(m, "L0H1"),
     "table_fidelity": lambda m, x: tlc.table_fidelity(m, x),
     "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(m, sums(), sources=range(1, 9), k=20, window=1),
-    "track": lambda m, x: tlc.track({0: m, 5: m}, lambda step: tlc.head_scores(step, "previous_token", x)),
+    "track": lambda m, x: tlc.track({0: m, 5: twin_of(m)}, lambda step: tlc.head_scores(step, "previous_token", x)),
 }
 WITH_OPTIONS = {
     "head_scores, padded": lambda m, x: tlc.head_scores(m, "previous_token", left_padded(x), positions=[2, -1]),
@@ -141,7 +151,7 @@ def shared_model(*options):
 def checked_model(*options):
     """One whose check is up to date, so that a count does not depend on which test came before."""
     model = shared_model(*options)
-    read(model, length=SHAPE["n_ctx"])
+    Runner(read(model, length=SHAPE["n_ctx"]))
     return model
 
 
@@ -155,6 +165,8 @@ def small_tiles(are_small=True):
 def outcome(name, device, design, n_heads, in_pieces):
     """The analysis's tensor, and the transfers that it took."""
     model = checked_model(device, design, n_heads)
+    if name == "track":
+        twin_of(model)
     tokens = random_tokens(model, batch=4, length=7)
     with small_tiles(in_pieces), stand_in.counting() as transfers:
         answer = ANALYSES[name](model, tokens)
@@ -203,7 +215,9 @@ def test_transfers_do_not_grow_with_heads_or_pieces(name, design):
 
     def transfers_of(n_heads, in_pieces):
         _, transfers = outcome(name, stand_in.NAME, design, n_heads, in_pieces)
-        return Counter({key: count for key, count in transfers.items() if not key.place.startswith("paths/largest.py")})
+        return Counter(
+            {key: count for key, count in transfers.items() if not key.place.startswith("circuits/tracing/largest.py")}
+        )
 
     least = transfers_of(MANY_HEADS if name == "find_circuit" else FEW_HEADS, False)
     most = transfers_of(MANY_HEADS, True)

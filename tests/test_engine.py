@@ -1,4 +1,4 @@
-"""The patch engine against a slow, plain implementation, and the ways that it used to go wrong."""
+"""The hook engine, against a slow, plain implementation, and beside the user's hooks, threads and interrupts."""
 
 import copy
 import random
@@ -9,18 +9,12 @@ from itertools import permutations
 
 import pytest
 import torch
-from models import HOSTS, MAJOR, close, differ, host_precision, random_model, random_tokens
+from models import HOSTS, MAJOR, MLPS, close, differ, host_precision, n_hooks, random_model, random_tokens
 from slow_model import Cut, SlowModel, graph_of
 
 import tl_circuits as tlc
 
 pytestmark = pytest.mark.contract
-
-MLPS = {"attn_only": False, "d_mlp": 9, "act_fn": "relu"}
-
-
-def n_hooks(model):
-    return sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules())
 
 
 def drawn_intervention(draw, model, other):
@@ -29,7 +23,7 @@ def drawn_intervention(draw, model, other):
     with torch.no_grad():
         slow(other)
     mode = draw.choice(["mean", "zero", "resample"])
-    value = {"mean": lambda x: x.mean((0, 1)), "zero": torch.zeros_like, "resample": lambda x: x}[mode]
+    value = {"mean": lambda x: x.mean(0), "zero": torch.zeros_like, "resample": lambda x: x}[mode]
     values, options = {node: value(x) for node, x in slow.written.items()}, {"mode": mode, "reference": other}
     random_mask = torch.rand(3, 11, generator=torch.Generator().manual_seed(draw.randrange(99))) < 0.5
     positions = draw.choice([None, None, -1, [0, 4], slice(3, 8), random_mask])

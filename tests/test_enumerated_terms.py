@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from models import Dense, close, random_model, random_tokens
-from test_engine import MLPS
+from models import MLPS, Dense, close, random_model, random_tokens
 
 import tl_circuits as tlc
 from tl_circuits.paths import logits

@@ -4,8 +4,7 @@ import math
 
 import pytest
 import torch
-from models import close, differ, host_precision, random_model, random_tokens
-from test_engine import MLPS
+from models import MLPS, close, differ, host_precision, random_model, random_tokens
 from test_patching import CLEAN
 from test_paths import Enumerated
 

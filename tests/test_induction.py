@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 from models import SHAPE, close, random_model, token_losses, wired_induction
-from tl_circuits.model.token_matrix import token_matrix_held
 
 import tl_circuits as tlc
 from tl_circuits.model.embedding import Embedding
@@ -142,17 +141,16 @@ def test_untrained_models_fail_to_reproduce_the_paper(library_text):
         tlc.reproduce(models[1:], torch.arange(9))
 
 
-def test_the_token_matrix_is_made_once_while_it_is_held(monkeypatch):
+def test_the_token_matrix_is_made_once_until_the_weights_change(monkeypatch):
     model, calls, seen = random_model(attn_only=False, d_mlp=9, act_fn="relu"), [], Embedding.seen
-    expected = tlc.ov_eigenvalues(model).positivity.tensor
     monkeypatch.setattr(
         Embedding, "seen", lambda X, stream, layer: calls.append(X.kind(layer)) or seen(X, stream, layer)
     )
-    with token_matrix_held():
-        for _ in range(3):
-            close(tlc.ov_eigenvalues(model).positivity.tensor, expected)
-    assert calls.count("mlp0") == 1
-    tlc.ov_eigenvalues(model)
+    first, second = (tlc.ov_eigenvalues(model).positivity.tensor for _ in range(2))
+    assert calls.count("mlp0") == 1 and first.equal(second)
+    with torch.no_grad():
+        model.blocks[0].mlp.W_out.mul_(3)
+    assert not tlc.ov_eigenvalues(model).positivity.tensor.allclose(first)
     assert calls.count("mlp0") == 2
 
 

@@ -5,12 +5,11 @@ import random
 
 import pytest
 import torch
-from models import close, differ, host_precision, random_model, random_tokens
+from models import MAJOR, MLPS, close, differ, random_model, random_tokens, rows_in_a_pass
 from slow_model import Cut, SlowModel, graph_of
-from test_engine import MLPS
+from torch.utils.flop_counter import FlopCounterMode
 
 import tl_circuits as tlc
-from tl_circuits.passes import replay, shortcut
 
 ANSWER = {"target": [3, 4, 5], "versus": 6}
 CLEAN = ["def add(a, b): return a + b", "import os, os", "for name in names: print(name)"]
@@ -26,18 +25,15 @@ def last_logit(logits, tokens):
 
 
 @pytest.mark.contract
-@pytest.mark.parametrize("way", ["our blocks", "replayed layers", "whole passes"])
+@pytest.mark.parametrize("way", ["skipping", "whole passes"])
 @pytest.mark.parametrize("seed", range(6))
-def test_patch_equals_the_slow_model_however_it_is_run(host, seed, way, monkeypatch):
+def test_patch_equals_the_slow_model_however_it_is_run(host, seed, way):
     draw = random.Random(seed)
     model = random_model(3, host=host, seed=seed, n_key_value_heads=draw.choice([None, 2]), **MLPS)
     clean, corrupt, slow = random_tokens(model, length=6), random_tokens(model, length=6, seed=1), SlowModel(model)
     corrupt[:, :2] = clean[:, :2]
     if way == "whole passes":
         model.add_hook("hook_embed", lambda x, hook: None)
-    if way == "replayed layers":
-        monkeypatch.setattr("tl_circuits.passes.sweeper.can_take_shortcut", lambda view: False)
-    monkeypatch.delattr(replay.Replay if way == "our blocks" else shortcut.Shortcut, "run")
     writers, sources_of = graph_of(model)
     reader = [None, ((2, 1), "K"), ("MLP1", None), None, ("logits", None), ((1, 3), "V")][seed]
     nodes, frozen = draw.sample(sources_of[reader] if reader else writers, 4), seed == 1
@@ -133,45 +129,46 @@ def test_a_sweep_inside_an_edge_ablation_feels_it():
     differ(swept[2, 0], tlc.ablation_sweep(model, tokens, mode="zero").tensor[2, 0], 1e-5)
 
 
-def test_many_prompts_are_taken_in_pieces_unless_the_metric_needs_them_all(monkeypatch):
+def test_many_prompts_are_taken_in_pieces_unless_the_metric_needs_them_all():
     model = random_model(**MLPS)
     clean, corrupt, wanted, sizes = random_tokens(model, 7), random_tokens(model, 7, seed=1), torch.arange(7), []
-
-    def alone(logits, tokens):
-        sizes.append(len(logits))
-        return logits[:, -1].gather(1, tokens[:, :1])[:, 0]
-
     measures = [
         {"target": wanted},
-        {"metric": alone},
+        {"metric": "kl"},
         {"metric": lambda logits, tokens: logits[:, -1, 3].mean()},
         {"metric": lambda logits, tokens: logits[:, -1].gather(1, wanted[:, None])[:, 0]},
         {"metric": lambda logits, tokens: torch.stack([row[-1, wanted[i]] for i, row in enumerate(logits)])},
         {"metric": lambda logits, tokens: logits[:, -1, 3].max()},
     ]
     expected = [tlc.patch(model, clean, corrupt, **measure) for measure in measures]
-    monkeypatch.setattr("tl_circuits.passes.measures.tiles", lambda n, *_: range(0, n, 3))
-    monkeypatch.setattr("tl_circuits.passes.measures._UNSPLIT_LOGITS", 0)
-    sizes.clear()
-    for measure, whole, is_split in zip(measures, expected, [False, True, True, False, False, False], strict=True):
-        result = tlc.patch(model, clean, corrupt, **measure)
-        close(
-            torch.tensor(result.df.iloc[:, 2:].to_numpy()),
-            torch.tensor(whole.df.iloc[:, 2:].to_numpy()),
-            host_precision(model),
-        )
-        assert bool(result.notes) == is_split
-    assert max(sizes) == 3 and expected[2].df["standard_error"].isna().all()
+    model.add_hook("hook_embed", lambda x, hook: sizes.append(len(x)))
+    for measure, whole, most_rows in zip(measures, expected, [3, 3, 7, 7, 7, 7], strict=True):
+        sizes.clear()
+        with rows_in_a_pass(3):
+            result = tlc.patch(model, clean, corrupt, **measure)
+        close(*(torch.tensor(x.df[["effect", "standard_error"]].to_numpy()) for x in (result, whole)), 1e-8)
+        assert max(sizes) == most_rows
+    assert expected[2].df["standard_error"].isna().all()
 
 
-def test_only_the_scored_logits_are_made(monkeypatch):
-    model = random_model(**MLPS)
-    tokens = random_tokens(model)
-    expected = tlc.patch(model, tokens, tokens.flip(0), target=3).tensor
-    monkeypatch.delattr("tl_circuits.model.parts.unembedding.Unembedding.uncapped")
-    assert torch.equal(tlc.patch(model, tokens, tokens.flip(0), target=3).tensor, expected)
-    with pytest.raises(AttributeError):
-        tlc.patch(model, tokens, tokens.flip(0), metric=last_logit)
+@pytest.mark.skipif(MAJOR < 4, reason="older hosts can't skip an opening")
+def test_a_pass_skips_lower_layers_a_shared_opening_and_unscored_logits():
+    from families import bridge
+
+    model, clean = bridge("GPT-2"), torch.arange(1, 41)[None]
+    corrupt = clean.where(clean != 36, 99)
+
+    def patched():
+        with FlopCounterMode(display=False) as counter:
+            effects = tlc.patch(model, clean, corrupt, target=3, nodes=[(2, head) for head in range(4)]).tensor
+        return effects, counter.get_total_flops()
+
+    patched()  # The first call also checks the model.
+    effects, operations = patched()
+    model.add_hook("hook_embed", lambda x, hook: None)
+    expected, of_whole_passes = patched()
+    close(effects, expected, 1e-5)
+    assert operations < of_whole_passes / 4
 
 
 def test_the_maps_and_the_ranking():

@@ -8,12 +8,11 @@ import pytest
 import torch
 from models import MAJOR, close, own_logits, random_tokens, skip_if_offline, token_losses
 from tasks import PUBLISHED_HEADS, indirect_object
-from tl_circuits.passes.replay import Replay
 
 import tl_circuits as tlc
-from tl_circuits.inputs.batch import Batch
 from tl_circuits.model.frequencies import frequencies
 from tl_circuits.model.view import View
+from tl_circuits.passes.runner import SKIPS, Runner
 
 GPT2, PYTHIA, SMOL = FAMILIES = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 INDUCTION = [(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)]
@@ -123,8 +122,7 @@ def test_each_family_raw_processed_and_in_half_precision(name, monkeypatch):
     monkeypatch.setattr("tl_circuits.model.frequencies._predicted", lambda view: torch.ones(view.vocabulary.size))
     model = pretrained(name)
     tokens = tlc.repeated_tokens(model, batch=2, length=12)
-    replay = Replay(View(model), Batch.unpadded(tokens))
-    assert replay._skips_layers and replay.is_faithful
+    assert Runner(View(model)).skips >= set(SKIPS) - ({"opening"} if MAJOR < 4 else set())
     scores = tlc.head_scores(model, "induction").tensor
     layer, index = head = divmod(int(scores.argmax()), model.cfg.n_heads)
     assert scores.max() > 0.8

@@ -1,4 +1,4 @@
-"""`trace` and `find_circuit`, against enumeration of every path, real patching and a hand-wired circuit."""
+"""`trace`, against enumeration of every path and real patching."""
 
 import math
 import pickle
@@ -8,9 +8,18 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from models import MAJOR, Dense, close, differ, gain_and_bias, random_model, random_tokens, wired_induction
+from models import (
+    MAJOR,
+    MLPS,
+    Dense,
+    close,
+    differ,
+    gain_and_bias,
+    random_model,
+    random_tokens,
+    rows_in_a_pass,
+)
 from slow_model import SlowModel, graph_of
-from test_engine import MLPS
 from test_patching import CLEAN, CORRUPT, last_logit
 from test_results import NoStrayTensors
 
@@ -76,7 +85,7 @@ class EveryPath:
 
 @pytest.mark.contract
 @pytest.mark.parametrize("in_pieces", [False, True])
-def test_each_edge_and_path_equals_enumeration(host, in_pieces, monkeypatch):
+def test_each_edge_and_path_equals_enumeration(host, in_pieces):
     model = random_model(host=host, n_heads=2, n_key_value_heads=1, **MLPS)
     clean, corrupt = random_tokens(model, length=5), (random_tokens(model, length=5) + 1) % 37
     with torch.no_grad():
@@ -87,9 +96,8 @@ def test_each_edge_and_path_equals_enumeration(host, in_pieces, monkeypatch):
     for route in rows:
         for source, reader in zip(route, route[1:], strict=False):
             edges[source.split(".")[0], reader] += rows[route]
-    if in_pieces:
-        monkeypatch.setattr("tl_circuits.passes.measures.tiles", lambda n, *_: range(2))
-    graph = tlc.trace(model, clean, corrupt, target=3, versus=4, n_paths=10)
+    with rows_in_a_pass(2 if in_pieces else 3):
+        graph = tlc.trace(model, clean, corrupt, target=3, versus=4, n_paths=10)
     assert len(rows.columns) == 196 and len(graph.df) == len(edges)
     for edge in graph.df.itertuples():
         expected = edges[edge.source, name_of(edge.target, edge.kind)]
@@ -179,82 +187,10 @@ def test_unequal_lengths_and_identical_prompts(mini_2l):
 def test_what_cannot_be_exact_is_refused():
     model = random_model(**MLPS)
     clean, corrupt = random_tokens(model), random_tokens(model, seed=1)
-    with tlc.ablate(model, "MLP1"), pytest.raises(tlc.CircuitsError, match="stream after layer 1 differs"):
-        tlc.trace(model, clean, corrupt, target=3)
     with pytest.raises(tlc.CircuitsError, match="no gradient"):
         tlc.trace(model, clean, corrupt, metric=lambda logits, tokens: (logits[:, -1].argmax(-1) == 3).float())
-    with pytest.raises(tlc.CircuitsError, match="SoLU"):
-        tlc.trace(random_model(**MLPS | {"act_fn": "solu_ln"}), clean, corrupt, target=3)
     with pytest.raises(tlc.CircuitsError, match="by_position=True"):
         _ = tlc.trace(model, clean, corrupt, target=3, n_paths=0).positions
-
-
-def induction_pairs(n_pairs):
-    """`a b c d a` gives `b`. The corrupt twin has another token in place of `b`."""
-    drawn = torch.rand(n_pairs, 23, generator=torch.Generator().manual_seed(0)).argsort(1)[:, :5] + 1
-    clean = F.pad(drawn[:, [0, 1, 2, 3, 0]], (1, 0))
-    return clean, F.pad(drawn[:, [0, 4, 2, 3, 0]], (1, 0)), drawn[:, 1]
-
-
-@pytest.mark.contract
-def test_a_wired_circuit_is_found_whole_and_alone(host):
-    model, (clean, corrupt, answers) = wired_induction(host), induction_pairs(8)
-    found = tlc.find_circuit(model, clean, corrupt, target=answers)
-    assert found and set(found.edges) == {("embed", (1, 2), "V"), ((1, 2), "logits", None)} and found.heads == [(1, 2)]
-    assert (found.faithfulness, found.control) == pytest.approx((1, 0), abs=1e-4) and not found.notes
-    # If the corrupt twin swaps two tokens instead, the answer depends on the previous-token head too.
-    swapped = clean[:, [0, 3, 2, 1, 4, 5]]
-    found = tlc.find_circuit(model, clean, swapped, metric=lambda x, t: x[:, -1].gather(1, answers[:, None])[:, 0])
-    assert {("embed", (0, 1), "V"), ((0, 1), (1, 2), "K"), ((1, 2), "logits", None)} == set(found.edges)
-    assert tlc.trace(model, clean, swapped, target=answers).paths.df["path"][0] == "embed -> L0H1.V -> L1H2.K -> logits"
-
-
-def test_a_head_that_works_against_the_answer_is_kept():
-    model, (clean, corrupt, answers) = wired_induction(), induction_pairs(8)
-    attention = model.blocks[1].attn
-    with torch.no_grad():
-        for name in ("W_Q", "W_K", "W_V", "W_O"):
-            getattr(attention, name)[0] = getattr(attention, name)[2] * (-0.3 if name == "W_O" else 1)
-    found = tlc.find_circuit(model, clean, corrupt, target=answers, faithfulness=0.5)
-    assert found.heads == [(1, 2), (1, 0)] and found.faithfulness == pytest.approx(1, abs=1e-4)
-
-
-def test_faithfulness_is_measured_by_real_patching_on_other_pairs():
-    model = random_model(3, **MLPS)
-    clean, corrupt = random_tokens(model, 10), random_tokens(model, 10, seed=1)
-    with torch.no_grad():
-        answers = (model(clean) - model(corrupt))[:, -1].argmax(-1)
-    found = tlc.find_circuit(model, clean, corrupt, target=answers, faithfulness=0.5, seed=3)
-    choosing, held_out = torch.randperm(10, generator=torch.Generator().manual_seed(3)).chunk(2)
-
-    def measured(tokens, rows):
-        return model(tokens)[rows, -1, answers[rows]].mean().item()
-
-    with tlc.ablate_except(model, found.edges, reference=corrupt):
-        kept = [measured(clean, rows) for rows in (choosing, held_out)]
-    shares = [
-        (x - measured(corrupt, r)) / (measured(clean, r) - measured(corrupt, r))
-        for x, r in zip(kept, (choosing, held_out), strict=True)
-    ]
-    assert found.faithfulness == pytest.approx(shares[1]) != shares[0] and found.standard_error > 0
-    assert found.curve.df.set_index("edges")["faithfulness"][len(found.edges)] == pytest.approx(shares[1])
-    assert bool(found) == (shares[1] >= 0.5) != any("does not reach" in note for note in found.notes)
-    changed = clean.clone()
-    changed[held_out] = corrupt[held_out].flip(1)
-    assert tlc.find_circuit(model, changed, corrupt, target=answers, faithfulness=0.5, seed=3).edges == found.edges
-
-
-def test_find_circuit_says_when_it_cannot_do_as_asked():
-    model, (clean, corrupt, answers) = wired_induction(), induction_pairs(4)
-    assert "too few pairs" in tlc.find_circuit(model, clean[:1], corrupt[:1], target=answers[:1]).notes[0]
-    # The pairs that choose need the values, and those held out need the keys.
-    held_out = torch.randperm(4, generator=torch.Generator().manual_seed(0))[2:]
-    corrupt[held_out] = clean[held_out][:, [0, 3, 2, 1, 4, 5]]
-    found = tlc.find_circuit(model, clean, corrupt, target=answers)
-    assert not found and "does not reach the 0.85" in repr(found)
-    for options, message in (({"faithfulness": 85}, "at most 1"), ({"corrupt": clean}, "no behaviour")):
-        with pytest.raises(tlc.CircuitsError, match=message):
-            tlc.find_circuit(model, **{"clean": clean, "corrupt": corrupt, "target": answers} | options)
 
 
 RESULTS = {

@@ -29,7 +29,8 @@ def _for_each_row(name: str, given: Any, n_rows: int) -> list[Any]:
 
 
 def read_answers(view: View, prompts: Batch, name: str, given: Any) -> list[list[int]]:
-    answers, known = [], {}
+    answers = []
+    known: dict[Any, list[int]] = {}
     items = _for_each_row(name, given, len(prompts))
     for row, (item, length) in enumerate(zip(items, prompts.lengths.tolist(), strict=True)):
         if isinstance(item, str):

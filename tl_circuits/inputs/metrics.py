@@ -82,9 +82,9 @@ class UsersMetric(Measure):
     def _depends_on_padding(self, logits: AllLogits) -> bool:
         tokens, real = self._prompts.tokens, self._prompts.real
         values = self._of(logits, tokens, real)
-        wider = [torch.cat([x, x[:, -1:]], 1) for x in (logits, tokens)]
+        more_logits, more_tokens = (torch.cat([x, x[:, -1:]], 1) for x in (logits, tokens))
         try:
-            with_more = self._of(*wider, torch.nn.functional.pad(real, (0, 1)))
+            with_more = self._of(more_logits, more_tokens, torch.nn.functional.pad(real, (0, 1)))
         except (RuntimeError, IndexError):  # It holds a mask of its own, so it knows where the padding is.
             return False
         if torch.allclose(values, with_more, rtol=1e-5, atol=1e-6, equal_nan=True):

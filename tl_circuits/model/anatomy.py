@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tl_circuits.core.graph import EMBED, Activation, Added, Mixer, Mlp, Neuron, Node
@@ -105,16 +106,17 @@ def read_layer(block: Any, layer: int, seen: Mapping[str, Tensor]) -> Layer:
     """`seen` has the activations of one short run."""
     before, after = seen[hook_name("resid_pre", layer)], seen[hook_name("resid_post", layer)]
     mixer, mixer_out = _mixer(block, layer, seen)
-    z, mlp_out, neurons = (seen.get(hook_name(name, layer)) for name in ("z", "mlp_out", "post"))
-    shows_heads = mixer == "attn" and z is not None and z.ndim == 4 and z.shape[:2] == before.shape[:2]
-    has_mlp = mlp_out is not None and mlp_out.shape == before.shape
+    absent = before.new_zeros(())
+    z, mlp_out, neurons = (seen.get(hook_name(name, layer), absent) for name in ("z", "mlp_out", "post"))
+    shows_heads = mixer == "attn" and z.ndim == 4 and z.shape[:2] == before.shape[:2]
+    has_mlp = mlp_out.shape == before.shape
     # In a mixture of experts, `hook_post` is only one expert's, or is the MLP's output under another name.
     has_experts = has_mlp and any("expert" in name for name, _ in block.mlp.named_modules())
-    shows_neurons = has_mlp and not has_experts and neurons is not None and neurons.shape[:-1] == before.shape[:2]
+    shows_neurons = has_mlp and not has_experts and neurons.shape[:-1] == before.shape[:2]
 
-    parts = [before, *([seen[mixer_out]] if mixer_out else []), *([mlp_out] if has_mlp else [])]
-    summands = sum(part.norm(dim=-1) for part in parts)
-    is_sum = not vector_gap("the stream", sum(parts), after, FLOAT32_ROUNDING, summands=summands).fails
+    parts = torch.stack([before, *([seen[mixer_out]] if mixer_out else []), *([mlp_out] if has_mlp else [])])
+    summands = parts.norm(dim=-1).sum(0)
+    is_sum = not vector_gap("the stream", parts.sum(0), after, FLOAT32_ROUNDING, summands=summands).fails
     outputs = part_outputs(block, layer)
     normed = [seen[hook] for name, hook in outputs.items() if _is_norm(name, block._modules[name]) and hook in seen]
     return Layer(

@@ -18,6 +18,7 @@ from tl_circuits.core.errors import CircuitsError
 HookFunction = Callable[..., Tensor | None]
 Place = str | nn.Module  # A hook point's name, or a module whose input has no hook point.
 Hook = tuple[str, HookFunction]
+HookAtPlace = tuple[Place, HookFunction]
 
 EMBED = "hook_embed"
 LOGITS = "logits"  # Not a hook point: the model's output, where a set of activations includes it.
@@ -88,7 +89,7 @@ def call_all(steps: Sequence[Callable[[], None]]) -> None:
 @contextmanager
 def attached(
     points: Mapping[str, Any],
-    hooks: Iterable[tuple[Place, HookFunction]],
+    hooks: Iterable[HookAtPlace],
     *,
     first: bool = False,
     every_thread: bool = False,

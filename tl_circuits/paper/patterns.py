@@ -171,7 +171,7 @@ def attention(
         conventions={"weighted": weighted},
         notes=run.notes,
         _axes=(
-            counting_axis("batch", len(values)),
+            counting_axis("batch", len(patterns)),
             {"head": [Path.through(chain).label for chain in chains]},
             counting_axis("destination", length),
             counting_axis("source", length),

@@ -237,7 +237,7 @@ class _Surveyor:
 
     def leading_writer(self) -> str:
         self.view.heads.need_layers(1, "Following a head")
-        writers = self.results.get("prediction_writers") or self.writers
+        writers = self.results.get("prediction_writers") or self.writers()
         heads = set(map(str, self.view.heads.all()))
         return str(next(name for name in writers.top(len(writers.labels), by="highest")["term"] if name in heads))
 

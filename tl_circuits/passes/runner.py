@@ -21,7 +21,7 @@ from tl_circuits.inputs.batch import Batch
 from tl_circuits.inputs.measures import LogitDifference, Logits
 from tl_circuits.inputs.task import Piece, Task
 from tl_circuits.model.anatomy import Site
-from tl_circuits.model.hooks import Hook, attached, has_hooks, in_this_thread
+from tl_circuits.model.hooks import HookAtPlace, attached, has_hooks, in_this_thread
 from tl_circuits.model.key_values import KeyValues
 from tl_circuits.model.library import unwrap
 from tl_circuits.model.view import View
@@ -57,7 +57,7 @@ class Runner:
         self,
         piece: Piece,
         tokens: Tensor,
-        hooks: Sequence[Hook] = (),
+        hooks: Sequence[HookAtPlace] = (),
         *,
         earlier: Recording | None = None,
         layer: int = 0,
@@ -106,9 +106,8 @@ class Runner:
         view, recording = self.view, Recording(torch.empty(0, device=self.view.device))
 
         def keep(site: Site, activation: Tensor, hook: Any) -> None:
-            recording.sites[site] = site.by_position(
-                view.take(activation)
-            ).clone()  # The model may go on to change it in place.
+            # A copy, since the model may go on to change it in place.
+            recording.sites[site] = site.by_position(view.take(activation)).clone()
 
         def keep_output(block: nn.Module, args: Any, output: Any) -> None:
             recording.outputs.append(_as_before(output, 0))

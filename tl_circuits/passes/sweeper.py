@@ -67,9 +67,11 @@ class EditedPasses:
         # A hook may make two equal openings differ.
         self.n_alike = piece.opening if source is None and not runner.is_hooked else 0
         if source is None:
-            options = {"earlier": self.clean, "start": runner.first_run(self.n_alike), "every_token": every_token}
+            start = runner.first_run(self.n_alike)
             with nullcontext() if corrupt_feels_hooks else suspended(runner.view.model):
-                self.corrupt = runner.record(piece, piece.corrupt, sites, **options)
+                self.corrupt = runner.record(
+                    piece, piece.corrupt, sites, earlier=self.clean, start=start, every_token=every_token
+                )
             self._values = self.corrupt.sites
         else:
             layout = Layout.of(piece.task.clean, piece.rows, piece.width)
@@ -91,8 +93,9 @@ class EditedPasses:
         written = {site: x[:, start:] for site, x in self.clean.sites.items() if site.layer < layer}
         check = self.gaps.extend if runner.is_hooked else None  # With no hooks, reading the model has checked it.
         hooks = hooks_for_our_pass(view, changes, Fixed(self._values, covered), written, check)
-        options = {"earlier": self.clean, "layer": layer, "start": start, "every_token": self._every_token}
-        return runner.logits(piece, piece.clean, hooks, **options)
+        return runner.logits(
+            piece, piece.clean, hooks, earlier=self.clean, layer=layer, start=start, every_token=self._every_token
+        )
 
 
 def runner_for(task: Task, sites: list[Site]) -> Runner:
@@ -123,9 +126,9 @@ class Sweeper:
     def sweep(self, cases: Sequence[Case], description: str) -> Swept:
         changes = [change for case in cases for change in case.changes]
         task, runner, means, gaps = self.task, runner_for(self.task, sites_of(changes)), TokenMean(), []
-        options = {"cuts_edges": any(isinstance(change, EdgeChange) for change in changes)}
-        pieces = pieces_for(runner, task, **options)
-        options["corrupt_feels_hooks"] = self._corrupt_feels_hooks
+        cuts_edges = any(isinstance(change, EdgeChange) for change in changes)
+        pieces = pieces_for(runner, task, cuts_edges=cuts_edges)
+        options = {"cuts_edges": cuts_edges, "corrupt_feels_hooks": self._corrupt_feels_hooks}
         with progress(None, description, total=len(pieces) * len(cases)) as bar:
             for piece in pieces:
                 passes = EditedPasses(runner, piece, sites_of(changes), self._source, **options)

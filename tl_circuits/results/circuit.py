@@ -134,19 +134,18 @@ class Circuit(Table):
         nodes: list[Node] = list(map(parse_node, sizes.abs().sort_values(ascending=False, kind="stable").index))
         edges = list(dict.fromkeys(edges_of(frame))) if parts == "edges" else []
         nodes = list(dict.fromkeys([*nodes, *(edge.target for edge in edges)]))
-        found = {
-            name: [node for node in nodes if isinstance(node, kind)]
-            for name, kind in (("heads", Head), ("mlps", Mlp), ("neurons", Neuron))
-        }
         unit = fields.get("conventions", {}).get("measure", "effect")
         return cls(
             tensor=columns_of(frame, "effect", like),
             parts=parts,
             edges=edges,
+            heads=[node for node in nodes if isinstance(node, Head)],
+            mlps=[node for node in nodes if isinstance(node, Mlp)],
+            neurons=[node for node in nodes if isinstance(node, Neuron)],
             _value="effect",
             _unit=unit,
             _signed=True,
-            **found | _naming(frame) | fields,
+            **_naming(frame) | fields,
         )
 
     def __bool__(self) -> bool:
@@ -173,18 +172,13 @@ class Circuit(Table):
             "difference": self._frame[~ours.isin(theirs)],
             "union": pd.concat([self._frame, other._frame[~theirs.isin(ours)]]),
         }[word]
-        title, notes = (
-            f"The {word} of two circuits: {len(frame):,} {self.parts}",
-            ("It is untested. Give it to evaluate.",),
-        )
-        model = self.model or other.model
         return Circuit.of(
             frame,
             self.parts,
             self.tensor,
-            title=title,
-            notes=notes,
-            model=model,
+            title=f"The {word} of two circuits: {len(frame):,} {self.parts}",
+            notes=("It is untested. Give it to evaluate.",),
+            model=self.model or other.model,
             is_good_enough=len(frame) > 0,
             _n_edges=self._n_edges,
         )
@@ -197,11 +191,6 @@ class Circuit(Table):
 
     def __sub__(self, other: Any) -> "Circuit":
         return self._combined(other, "difference")
-
-    def _difference(self, other: Any) -> dict[str, Any]:
-        raise CircuitsError(
-            "A circuit is a finding, and its numbers have no difference. Subtract two results of trace."
-        )
 
     def _ranked(self) -> pd.DataFrame:
         return self._frame

@@ -58,7 +58,8 @@ class _Effects(Scores):
         return self._best_cells(k, by or "size")
 
     def _map(self, values: Any, rows: list[str], columns: list[str], **options: Any) -> Figure:
-        return charts.heatmap(values, rows, columns, unit=self._unit, signed=True, **{"title": self.title} | options)
+        options.setdefault("title", self.title)
+        return charts.heatmap(values, rows, columns, unit=self._unit, signed=True, **options)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -74,11 +74,9 @@ def _edge_names(edges: pd.DataFrame) -> list[str]:
 def save_as_mib(path: str | os.PathLike[str], shape: ModelShape, scores: pd.DataFrame, kept: pd.DataFrame) -> Path:
     """Both are tables of edges. The last column of `scores` has the scores, and an edge that it lacks gets 0."""
     scored = dict(zip(_edge_names(scores), scores.iloc[:, -1].fillna(0).tolist(), strict=True))
-    in_graph, used = set(_edge_names(kept)), {"embed", *kept["source"]}
+    in_graph, used = set(_edge_names(kept)), {"embed", "logits", *kept["source"]}
     wiring, cfg = shape.wiring, asdict(shape)
-    nodes = {_theirs(str(node)): {"in_graph": str(node) in used} for node in wiring.writers} | {
-        "logits": {"in_graph": True}
-    }
+    nodes = {_theirs(name): {"in_graph": name in used} for name in (*map(str, wiring.writers), "logits")}
     every_edge = _edge_names(pd.DataFrame(wiring.edge_columns()))
     edges = {name: {"score": scored.get(name, 0.0), "in_graph": name in in_graph} for name in every_edge}
     del cfg["has_mlps"]

@@ -23,7 +23,9 @@ def snapshot_folder(folder: Path, step: int) -> Path:
 def snapshots_in(folder: Path) -> dict[int, Path]:
     """Each snapshot by its step, given a run's folder or its folder of snapshots."""
     paths = own_files.contents(folder / _SNAPSHOTS) or own_files.contents(folder)
-    return {int(path.name.removeprefix("step-")): path for path in paths if _SNAPSHOT.fullmatch(path.name)}
+    # An earlier run's snapshot leaves its folder behind if the user has put something in it.
+    snapshots = [path for path in paths if _SNAPSHOT.fullmatch(path.name) and model_files(path)]
+    return {int(path.name.removeprefix("step-")): path for path in snapshots}
 
 
 class RunFolder:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError
@@ -21,12 +22,21 @@ _TRIAL_ROWS = 16
 
 def is_task(corpus: Any) -> bool:
     is_nested = isinstance(corpus, list | tuple) and len(corpus) > 0 and not isinstance(corpus[0], str | int)
-    return callable(corpus) or is_nested or getattr(corpus, "ndim", 1) > 1
+    return callable(corpus) or isinstance(corpus, TensorDataset) or is_nested or getattr(corpus, "ndim", 1) > 1
 
 
 def _as_rows(given: Any, what: str, view: View) -> Rows:
     """Checked ids on the CPU. A row's last token is only predicted, so the model need not be able to read it."""
     expected = f"{what} must be whole-number ids shaped [rows, seq]"
+    if isinstance(given, TensorDataset):
+        if len(given.tensors) != 1:
+            raise CircuitsError(
+                f"This TensorDataset holds {len(given.tensors)} tensors. A model learns each row's next tokens, so "
+                "join every input to its answer in one row of ids, and name the answers with loss_positions."
+            )
+        (given,) = given.tensors
+    if isinstance(given, list | tuple) and given and all(isinstance(row, Tensor) for row in given):
+        given = [row.tolist() for row in given]
     if not isinstance(given, Tensor):
         try:
             array = np.asarray(given)

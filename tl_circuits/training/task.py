@@ -21,7 +21,9 @@ _HELD_OUT_TOKENS, _FEWEST_HELD_OUT = 2**15, 64
 
 def _counted(loss_positions: Any, width: int, n_rows: int) -> Counted:
     """One row that holds for all, or one for each. Position `i` predicts token `i + 1`."""
-    chosen = as_positions(loss_positions)
+    chosen = as_positions(loss_positions, "loss_positions")
+    if isinstance(chosen, tuple):
+        raise CircuitsError("In training, loss_positions are indices, a slice or a mask. Text can't name them.")
     if isinstance(chosen, Tensor):
         if len(chosen) not in (1, n_rows) or chosen.shape[1] not in (width - 1, width):
             shapes = f"[{width}]" if n_rows == 1 else f"[{width}] or [{n_rows}, {width}]"

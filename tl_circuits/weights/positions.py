@@ -63,7 +63,7 @@ def _on_the_embedding(X: Embedding, tokens: Tokens) -> list[_Profile]:
             inputs[kind] = X.seen(stream, layer)
         attention = view.attention(layer)
         normed = attention.norm.affine(inputs[kind])
-        profiles.append(_by_offset(attention.pattern_of(normed, normed), attention.window))
+        profiles.append(_by_offset(attention.pattern_of(normed), attention.window))
     return profiles
 
 

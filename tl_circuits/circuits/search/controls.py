@@ -2,8 +2,6 @@
 
 import random
 
-import torch
-
 from tl_circuits.circuits.search.masks import Edges, Mask
 from tl_circuits.core.devices import CPU
 
@@ -33,16 +31,11 @@ def _connected_edges(edges: Edges, size: int, draw: random.Random) -> list[int]:
             chosen.update(route)
             readers += [sources[edge] for edge in route[:-1]]
             reached.update(readers)
+    if len(chosen) == size:
+        return list(chosen)
     # A circuit that has nearly every edge is slow to finish by chance.
-    spare = (
-        [
-            edge
-            for edge in range(edges.size)
-            if edge not in chosen and {sources[edge], targets[edge]} <= {*reached, readers[0]}
-        ]
-        if len(chosen) < size
-        else []
-    )
+    reached.add(readers[0])
+    spare = [edge for edge in range(edges.size) if edge not in chosen and {sources[edge], targets[edge]} <= reached]
     return [*chosen, *draw.sample(spare, min(len(spare), size - len(chosen)))]
 
 
@@ -50,9 +43,8 @@ def controls(mask: Mask, seed: int) -> list[Mask]:
     """Random nodes take the real ones' positions. Random edges get every position, or they would not be connected."""
     parts, kept, draw = mask.parts, mask.kept.to(CPU), random.Random(seed)
     used = kept.any(0)
-    drawn = torch.zeros(
-        N_CONTROLS, 1 if isinstance(parts, Edges) else len(kept), parts.size, dtype=kept.dtype, device=CPU
-    )
+    labels = (None,) if isinstance(parts, Edges) else mask.labels
+    drawn = kept.new_zeros(N_CONTROLS, len(labels), parts.size)
     for control in drawn:
         if isinstance(parts, Edges):
             control[0, _connected_edges(parts, int(used.sum()), draw)] = 1
@@ -60,5 +52,4 @@ def controls(mask: Mask, seed: int) -> list[Mask]:
         for kind in dict.fromkeys(map(type, parts.nodes)):  # As many heads for heads, and MLPs for MLPs.
             alike = [place for place, node in enumerate(parts.nodes) if type(node) is kind]
             control[:, draw.sample(alike, len(alike))] = kept[:, alike]
-    labels = (None,) if isinstance(parts, Edges) else mask.labels
     return [Mask(parts, control, labels) for control in parts.view.take(drawn)]

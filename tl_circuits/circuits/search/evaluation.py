@@ -25,15 +25,15 @@ from tl_circuits.results.tables import Table, columns_of
 
 def all_figures(judge: Judge, mask: Mask, seed: int) -> tuple[Outcome, dict[str, Figure]]:
     kept, complement, *random = judge.outcomes([mask, replace(mask, is_complement=True), *controls(mask, seed)])
-    return kept, judge.figures(kept) | {
-        "complement": judge.faithfulness(complement),
-        "control": judge.agreement(*random),
-    }
+    figures = judge.figures(kept)
+    figures["complement"] = judge.faithfulness(complement)
+    figures["control"] = judge.agreement(*random)
+    return kept, figures
 
 
 def as_columns(figures: dict[str, Figure], main: str, suffix: str = "") -> dict[str, float]:
     """One row of a table. The error of its `main` figure is the `standard_error`."""
-    row = {}
+    row: dict[str, float] = {}
     for name, (value, error) in figures.items():
         row |= {name + suffix: value, "standard_error" if name == main else f"{name}{suffix}_error": error}
     return row
@@ -124,12 +124,13 @@ def evaluate(
         [(name, *figure) for name, figure in figures.items()], columns=["figure", "value", "standard_error"]
     )
     conventions = {"mode": mode, "measure": task.measure.name, "pairs": len(task), "seed": seed}
+    values: dict[str, Any] = {name: figure.value for name, figure in figures.items()}
     return Evaluation(
         title=f"A test of a circuit of {int(given.mask().kept.sum()):,} parts",
         tensor=columns_of(frame, "value", view.empty),
         conventions=conventions,
         notes=task.notes,
-        **{name: figure.value for name, figure in figures.items()},
+        **values,
         clean=float(judge.clean.value.mean()),
         corrupt=float(judge.corrupt.value.mean()),
         parts=_minimality(judge, given, kept, conventions) if minimality else None,

@@ -13,7 +13,7 @@ from tl_circuits.circuits.naming import Groups, replaceable
 from tl_circuits.circuits.search.masks import Edges, Mask, Nodes, Parts
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, is_integer
-from tl_circuits.core.graph import Edge, Mlp, Neuron, parse_node
+from tl_circuits.core.graph import Edge, Mlp, Neuron, Node, parse_node
 from tl_circuits.core.heads import Head, is_one_name
 from tl_circuits.model.view import View
 from tl_circuits.results.circuit import Circuit
@@ -26,7 +26,7 @@ _FORMS = (
     "A circuit is a list of edges such as ('L4H11', 'L5H5', 'K'), a list of nodes such as 'L9H9' or ('L9H9', -1), "
     "a table with the columns source, target and kind or the column node, a Circuit, or the path of one"
 )
-_EXAMPLES = {"nodes": [Head(0, 0), Mlp(0)], "neurons": [Neuron(0, 0)]}
+_EXAMPLES: dict[str, list[Node]] = {"nodes": [Head(0, 0), Mlp(0)], "neurons": [Neuron(0, 0)]}
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,9 @@ class GivenCircuit:
 
     def mask(self, without: str | None = None) -> Mask:
         labels = list(dict.fromkeys(label for member in self.members.values() for label, _ in member)) or [None]
-        cells = [
-            (labels.index(label), place)
-            for name in self.members
-            if name != without
-            for label, place in self.members[name]
-        ]
+        cells = [cell for name, member in self.members.items() if name != without for cell in member]
         kept = torch.zeros(len(labels), self.parts.size, device=CPU)
-        kept[[row for row, _ in cells], [place for _, place in cells]] = 1
+        kept[[labels.index(label) for label, _ in cells], [place for _, place in cells]] = 1
         return Mask(self.parts, self.parts.view.take(kept), labels)
 
 
@@ -95,12 +90,8 @@ def _rows(table: pd.DataFrame) -> list[_Item]:
     positions = table["position"].tolist() if "position" in table else [None] * len(table)
     if {"source", "target"} <= set(table.columns):
         kinds = table["kind"].tolist() if "kind" in table else [None] * len(table)
-        edges = zip(
-            table["source"],
-            table["target"],
-            (kind if isinstance(kind, str) and kind else None for kind in kinds),
-            strict=True,
-        )
+        kinds = [kind if isinstance(kind, str) and kind else None for kind in kinds]
+        edges = zip(table["source"], table["target"], kinds, strict=True)
         return [_Item(edge, True, position) for edge, position in zip(edges, positions, strict=True)]
     for column in ("name", "node", "head"):  # A table of neurons has each one's MLP as its `node`.
         if column in table:
@@ -129,9 +120,8 @@ def parts_named(view: View, parts: str) -> Parts:
 
 def read_circuit(view: View, circuit: CircuitLike) -> GivenCircuit:
     name = "This circuit"
-    if isinstance(circuit, os.PathLike) or (
-        isinstance(circuit, str) and not _is_a_node(circuit) and "->" not in circuit
-    ):
+    names_no_part = isinstance(circuit, str) and not _is_a_node(circuit) and "->" not in circuit
+    if isinstance(circuit, os.PathLike) or (isinstance(circuit, str) and names_no_part):
         name, circuit = str(circuit), load_circuit(circuit)
     parts = None
     if isinstance(circuit, Circuit):
@@ -144,9 +134,9 @@ def read_circuit(view: View, circuit: CircuitLike) -> GivenCircuit:
     has_nodes = any(not item.is_edge for item in items)
     if has_nodes:
         replaceable(view, [item.what for item in items])  # Each kind of hook is tried once, for them all.
-    named = [
-        replaceable(view, [item.what], are_tried=True) if has_nodes else [view.wiring.edge(item.what)] for item in items
-    ]
+        named: list[list[Any]] = [replaceable(view, [item.what], are_tried=True) for item in items]
+    else:
+        named = [[view.wiring.edge(item.what)] for item in items]
     if parts is None:
         parts = Nodes(view, (node for nodes in named for node in nodes)) if has_nodes else Edges(view)
 

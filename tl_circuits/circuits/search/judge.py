@@ -21,6 +21,7 @@ from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.progress import progress
 from tl_circuits.inputs.measures import Logits, kl_divergence
 from tl_circuits.inputs.task import Piece, Task
+from tl_circuits.model.checks import Gap
 from tl_circuits.passes.cut_pass import refuse_bad_cuts
 from tl_circuits.passes.replacements import Means, Mode, Source, Zeros
 from tl_circuits.passes.runner import of_columns
@@ -102,7 +103,8 @@ class Judge:
 
     def _outcomes(self, masks: Sequence[Mask]) -> list[Outcome]:
         """Of the clean prompts, of the corrupt ones, and of each circuit."""
-        view, gaps = self.task.view, []
+        view = self.task.view
+        gaps: list[Gap] = []
         table = torch.zeros(2 + len(masks), 2, len(self.task), dtype=view.dtype, device=view.device)
         with progress(None, "Testing circuits", total=len(self._pieces) * len(table)) as bar:
             for piece in self._pieces:

@@ -121,9 +121,11 @@ class Difference:
             elif node.head == 0:
                 layer = self.heads[node.layer]
                 into_heads = effects({}, len(KINDS) * layer.n_heads).unflatten(1, (layer.n_heads, len(KINDS)))
-                for heads in layer.rounds() if boundary.g is not None else ():
-                    found = effects(layer.at_readers(boundary.g, heads), len(KINDS) * len(range(layer.n_heads)[heads]))
-                    into_heads[:, heads] = found.unflatten(1, (-1, len(KINDS)))
+                if boundary.g is not None:
+                    for heads in layer.rounds():
+                        n_readers = len(KINDS) * len(range(layer.n_heads)[heads])
+                        found = effects(layer.at_readers(boundary.g, heads), n_readers)
+                        into_heads[:, heads] = found.unflatten(1, (-1, len(KINDS)))
                 self._check_heads(node.layer, boundary, into_heads)
                 yield into_heads.flatten(1, 2)
 

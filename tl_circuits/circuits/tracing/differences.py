@@ -100,7 +100,8 @@ def _differences(plan: Plan, task: Task, rows: list[int] | None, by_position: bo
             _learn(plan, run.checks)
         yield values, difference
         checks += run.checks
-        vars(difference).clear(), vars(run).clear()  # The caller's loop still names them, and the next needs the room.
+        for finished in (difference, run):  # The caller's loop still names them, and the next needs the room.
+            vars(finished).clear()
     _learn(plan, checks)
 
 

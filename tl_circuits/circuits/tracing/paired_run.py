@@ -53,7 +53,7 @@ class Boundary(Point):
 
     def pull(self, g: Tensor, *, create_graph: bool = False) -> "Pulled":
         """Any `g`, carried back from here to the boundaries that this one was computed from."""
-        if not self.pulled:
+        if not self.pulled or self.computed is None:
             return {}
         inputs = [boundary.value for boundary in self.pulled]
         found = torch.autograd.grad(self.computed, inputs, g, retain_graph=True, create_graph=create_graph)

@@ -154,7 +154,9 @@ class Attention(HeadsOutput):
         return scores.masked_fill(self.hidden(distances), -torch.inf)
 
     def pattern(self, stream: Stream) -> Pattern:
-        normed = self.norm(stream)
+        return self.pattern_of(self.norm(stream))
+
+    def pattern_of(self, normed: Stream) -> Pattern:
         queries = self.placed("Q", self.project("Q", normed))
         keys = self.placed("K", self.project("K", normed))
         return self.softmax_input(self.scores(queries, keys)).softmax(-1)
