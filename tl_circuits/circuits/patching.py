@@ -20,6 +20,7 @@ from tl_circuits.model.support import read, require
 from tl_circuits.model.view import View
 from tl_circuits.passes.changes import Kind, changes_to
 from tl_circuits.passes.sweeper import Case, Sweeper
+from tl_circuits.results.display import Display
 from tl_circuits.results.effects import Patching, node_axis
 
 
@@ -132,10 +133,9 @@ def patch(
         corrupt=swept.corrupt,
         conventions={"effect": "clean minus patched", "measure": measure.name, "pairs": len(task)},
         notes=task.notes,
-        _axes=tuple(axes),
-        _value="effect",
-        _unit=f"{measure.name} lost",
-        _quantity=measure.identity,
-        _extras={"standard_error": view.take(swept.errors).view(shape)},
-        _texts=texts,
+        axes=tuple(axes),
+        display=Display("effect", f"{measure.name} lost", signed=True),
+        quantity=measure.identity,
+        extras={"standard_error": view.take(swept.errors).view(shape)},
+        texts=texts,
     )

@@ -26,6 +26,7 @@ from tl_circuits.passes.probes import copies, run_or_probe
 from tl_circuits.passes.replacements import Means, Mode, Source, Zeros, check_mode
 from tl_circuits.passes.runs import Run
 from tl_circuits.passes.sweeper import Case, Sweeper
+from tl_circuits.results.display import Display
 from tl_circuits.results.scores import Scores, head_axis
 
 
@@ -153,10 +154,10 @@ def ablation_sweep(
         tensor=_on_grid(view, chosen, swept.changes),
         conventions=conventions,
         notes=task.notes + scored.notes,
-        _axes=(head_axis(view.heads),),
-        _value="change",
-        _signed=True,
-        _unit="rise in loss (nats)" if metric is None else f"change in {measure.name}",
-        _quantity=measure.identity,
-        _extras={"standard_error": _on_grid(view, chosen, swept.errors)},
+        axes=(head_axis(view.heads),),
+        display=Display(
+            "change", "rise in loss (nats)" if metric is None else f"change in {measure.name}", signed=True
+        ),
+        quantity=measure.identity,
+        extras={"standard_error": _on_grid(view, chosen, swept.errors)},
     )

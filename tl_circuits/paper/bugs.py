@@ -30,6 +30,7 @@ from tl_circuits.model.support import EVERY_PART, read
 from tl_circuits.paper.bug_costs import Costs, costs
 from tl_circuits.paper.skip_trigrams import counted, window_of
 from tl_circuits.passes.runs import Run
+from tl_circuits.results.display import Display
 from tl_circuits.results.tables import SkipTrigramBugs, columns_of
 from tl_circuits.weights.skip_trigrams import TRIPLE_LABEL, TripleSearch
 from tl_circuits.weights.triples import ROW_LENGTH
@@ -191,9 +192,6 @@ def skip_trigram_bugs(
         random_costs=random_costs,
         conventions=search.conventions,
         notes=search.notes if len(bugs) else (*search.notes, "No skip-trigram bugs were found among these sources."),
-        _frame=frame,
-        _value="cost",
-        _unit="cost (nats a token)",
-        _label=TRIPLE_LABEL,
-        _of="triple",
+        rows=frame,
+        display=Display("cost", "cost (nats a token)", label=TRIPLE_LABEL, of="triple"),
     )

@@ -23,6 +23,7 @@ from tl_circuits.model.parts.attention import Attention, Pattern
 from tl_circuits.model.parts.norms import soft_capped
 from tl_circuits.model.support import read
 from tl_circuits.passes.runs import Run
+from tl_circuits.results.display import SHARE, Display
 from tl_circuits.results.scores import Scores, head_axis
 from tl_circuits.weights.bases import EmbeddingName
 
@@ -99,8 +100,7 @@ def table_fidelity(
         tensor=fidelity,
         notes=run.notes + X.notes,
         conventions={"embedding": X.label(*layers)} | position_conventions(positions, chosen),
-        _axes=(head_axis(view.heads),),
-        _value="fidelity",
-        _unit="share of attention",
-        _extras={"standard_error": view.take(errors[0]), "uniform": uniform},
+        axes=(head_axis(view.heads),),
+        display=Display("fidelity", "share of attention", limits=SHARE),
+        extras={"standard_error": view.take(errors[0]), "uniform": uniform},
     )

@@ -22,6 +22,7 @@ from tl_circuits.model.hooks import hook_name
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.support import read
 from tl_circuits.passes.probes import run_or_probe
+from tl_circuits.results.display import SHARE, Display
 from tl_circuits.results.scores import Scores, head_axis
 
 _TITLES = {
@@ -112,6 +113,6 @@ def head_scores(
         tensor=scores,
         notes=run.notes,
         conventions=probe | position_conventions(positions, chosen),
-        _axes=(head_axis(view.heads),),
-        _unit="attention",
+        axes=(head_axis(view.heads),),
+        display=Display("score", "attention", limits=SHARE),
     )

@@ -19,6 +19,7 @@ from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.support import read
 from tl_circuits.passes.probes import copies
 from tl_circuits.passes.runs import Run
+from tl_circuits.results.display import Display
 from tl_circuits.results.findings import InContextScore
 
 Window = int | tuple[int, int]
@@ -135,12 +136,8 @@ def in_context_score(
         standard_error=float(error),
         notes=notes,
         conventions={"early": early, "late": late} | scored.conventions,
-        _frame=pd.DataFrame({"position": predicted.tolist(), "loss": curve[predicted - 1].cpu().numpy()}),
-        _value="loss",
-        _unit="nats",
-        _label="{position}",
-        _of="position",
-        _in_order=True,
+        rows=pd.DataFrame({"position": predicted.tolist(), "loss": curve[predicted - 1].cpu().numpy()}),
+        display=Display("loss", "nats", label="{position}", of="position", in_order=True),
     )
 
 

@@ -21,6 +21,7 @@ from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.support import EVERY_PART, read
 from tl_circuits.model.view import View
 from tl_circuits.paper.induction_evidence import SHORTEST_CONTEXT, SUPPRESSES, THRESHOLD, Evidence, Measured, Removal
+from tl_circuits.results.display import Display
 from tl_circuits.results.findings import InductionCircuit
 from tl_circuits.results.tables import Table, columns_of
 from tl_circuits.weights.eigenvalues import matching_positivity
@@ -137,12 +138,8 @@ def _ablation_table(view: View, measured: dict[str, Measured]) -> Table:
         title="Second-copy loss after mean ablation",
         tensor=columns_of(frame, "loss", view.unembedding.b),
         conventions={"mean over": "the repeated tokens"},
-        _frame=frame,
-        _value="loss",
-        _unit="loss (nats)",
-        _label="{removed}",
-        _of="removed",
-        _in_order=True,
+        rows=frame,
+        display=Display("loss", "loss (nats)", label="{removed}", of="removed", in_order=True),
     )
 
 
@@ -154,12 +151,8 @@ def _result(view: View, rows: list[dict[str, Any]], scores: Tensor, **fields: An
         title="Induction circuit",
         tensor=scores,
         **(empty | fields),
-        _frame=pd.DataFrame(rows, columns=_COLUMNS),
-        _value="induction",
-        _unit="attention",
-        _label="{head}",
-        _of="head",
-        _in_order=True,
+        rows=pd.DataFrame(rows, columns=_COLUMNS),
+        display=Display("induction", "attention", label="{head}", of="head", in_order=True),
     )
 
 

@@ -27,6 +27,7 @@ from tl_circuits.model.view import View
 from tl_circuits.passes.labels import token_labels
 from tl_circuits.passes.runs import Run
 from tl_circuits.results.attention import WEIGHTED, AttentionView
+from tl_circuits.results.display import SHARE, Display
 from tl_circuits.results.scores import counting_axis
 
 Chain = tuple[Head, ...]
@@ -170,14 +171,13 @@ def attention(
         tensor=patterns.masked_fill_(impossible, torch.nan),
         conventions={"weighted": weighted},
         notes=run.notes,
-        _axes=(
+        axes=(
             counting_axis("batch", len(patterns)),
             {"head": [Path.through(chain).label for chain in chains]},
             counting_axis("destination", length),
             counting_axis("source", length),
         ),
-        _value="attention",
-        _unit="attention",
-        _extras=extras,
+        display=Display("attention", "attention", limits=SHARE),
+        extras=extras,
         **token_labels(run),
     )

@@ -9,6 +9,7 @@ from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import EVERY_PART, read
 from tl_circuits.paper.induction_evidence import SHORTEST_CONTEXT, SUPPRESSES, THRESHOLD, Evidence
+from tl_circuits.results.display import Display
 from tl_circuits.results.findings import PositivityPlane
 from tl_circuits.results.tables import columns_of
 from tl_circuits.weights.bases import EmbeddingName
@@ -40,11 +41,8 @@ def plane_from(evidence: Evidence, key_via: HeadLike | None = None) -> Positivit
         tensor=columns_of(frame, ["qk_positivity", "ov_positivity"], view.unembedding.b),
         conventions=qk.conventions,
         notes=tuple(dict.fromkeys(view.vocabulary.start_notes + qk.notes + ov.notes)),
-        _frame=frame,
-        _value="corner",
-        _unit="positivity",
-        _label="{head}",
-        _of="head",
+        rows=frame,
+        display=Display("corner", "positivity", label="{head}", of="head"),
     )
 
 

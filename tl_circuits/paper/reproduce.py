@@ -14,6 +14,7 @@ from tl_circuits.model.support import read_linear
 from tl_circuits.paper.claims.induction import induction
 from tl_circuits.paper.claims.shallow import one_layer, zero_layers
 from tl_circuits.paper.claims.two_layers import two_layers
+from tl_circuits.results.display import Display
 from tl_circuits.results.reproduction import Reproduction
 from tl_circuits.results.tables import columns_of
 
@@ -73,10 +74,6 @@ def reproduce(models: Sequence[Model], corpus: Corpus | Tensor) -> Reproduction:
         title=f"{frame['holds'].sum()} of the paper's {len(frame)} findings hold",
         tensor=columns_of(frame, "holds", views[0].unembedding.b),
         notes=_notes([zero, one, two]),
-        _frame=frame,
-        _value="holds",
-        _unit="holds",
-        _label="{claim}",
-        _of="claim",
-        _in_order=True,
+        rows=frame,
+        display=Display("holds", "holds", label="{claim}", of="claim", in_order=True),
     )

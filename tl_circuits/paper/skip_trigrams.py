@@ -15,6 +15,7 @@ from tl_circuits.model.support import EVERY_PART, read
 from tl_circuits.model.view import View
 from tl_circuits.paper.text_triples import EFFECT_COLUMNS, leading_triples, measured_effects
 from tl_circuits.passes.runs import Run
+from tl_circuits.results.display import Display
 from tl_circuits.results.tables import PricedSkipTrigrams, SkipTrigrams, columns_of
 from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.logit_effects import logit_effects
@@ -52,12 +53,10 @@ def by_weights(search: TripleSearch, suppressed: bool = False) -> SkipTrigrams:
         tensor=triples.values,
         conventions=search.conventions,
         notes=search.notes + ((scale_note,) if search.view.final_norm.rescales else ()),
-        _frame=frame,
-        _value="effect",
-        _unit="effect (unscaled)",
-        _signed=suppressed or search.roles.are_named,
-        _label=TRIPLE_LABEL,
-        _of="triple",
+        rows=frame,
+        display=Display(
+            "effect", "effect (unscaled)", label=TRIPLE_LABEL, of="triple", signed=suppressed or search.roles.are_named
+        ),
     )
 
 
@@ -97,12 +96,8 @@ def by_loss(
         tensor=columns_of(frame, ["qk", "ov"], view.unembedding.b),
         conventions=search.conventions | {"tokens priced": run.batch.targets.numel()},
         notes=notes,
-        _frame=frame.assign(count=counts.count, contexts=counts.contexts, lift=counts.lift),
-        _value="loss_effect",
-        _unit="loss saved (nats a token)",
-        _signed=is_given,
-        _label=TRIPLE_LABEL,
-        _of="triple",
+        rows=frame.assign(count=counts.count, contexts=counts.contexts, lift=counts.lift),
+        display=Display("loss_effect", "loss saved (nats a token)", label=TRIPLE_LABEL, of="triple", signed=is_given),
     )
 
 

@@ -10,4 +10,4 @@ def token_labels(run: Run) -> dict[str, Any]:
     ids, length = run.batch.tokens.cpu(), run.batch.length
     texts = run.view.vocabulary.texts(ids.flatten().tolist())
     rows = [texts[first : first + length] for first in range(0, len(texts), length)]
-    return {"_tokens": rows, "_ids": ids.clone()}
+    return {"tokens": rows, "ids": ids.clone()}

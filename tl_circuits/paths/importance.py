@@ -28,6 +28,7 @@ from tl_circuits.model.support import read_linear
 from tl_circuits.model.view import View
 from tl_circuits.passes.runs import Run
 from tl_circuits.paths.frozen import Frozen, Pieces, on_frozen_run
+from tl_circuits.results.display import Display
 from tl_circuits.results.findings import TermImportance
 from tl_circuits.results.tables import Table
 
@@ -101,12 +102,10 @@ def _split_table(view: View, split: Split, parts: TokenMean, scored: Scored) -> 
         title=f"Order 1 by {split}",
         tensor=view.take(torch.stack([alone, given], 1)),
         conventions=scored.conventions,
-        _frame=_frame({split: labels}, alone=alone, alone_error=alone_error, given_others=given, standard_error=error),
-        _value="given_others",
-        _unit="nats saved, given the others",
-        _label="{" + split + "}",
-        _of=split,
-        _in_order=True,
+        rows=_frame({split: labels}, alone=alone, alone_error=alone_error, given_others=given, standard_error=error),
+        display=Display(
+            "given_others", "nats saved, given the others", label="{" + split + "}", of=split, in_order=True
+        ),
     )
 
 
@@ -161,12 +160,8 @@ def term_importance(
         conventions=scored.conventions,
         notes=run.notes + scored.notes,
         split=None if split is None else _split_table(view, split, parts, scored),
-        _frame=_frame(labels, loss=loss, reduction=reduction, standard_error=error, loss_error=loss_error),
-        _value="reduction",
-        _unit="nats saved",
-        _label="order {order}",
-        _of="paths",
-        _in_order=True,
+        rows=_frame(labels, loss=loss, reduction=reduction, standard_error=error, loss_error=loss_error),
+        display=Display("reduction", "nats saved", label="order {order}", of="paths", in_order=True),
     )
 
 
@@ -243,10 +238,6 @@ def composition_importance(
         tensor=view.take(increase),
         conventions=scored.conventions,
         notes=run.notes + scored.notes,
-        _frame=_frame({"kind": list("QKV")}, loss=loss, increase=increase, standard_error=error),
-        _value="increase",
-        _unit="rise in loss (nats)",
-        _label="{kind}",
-        _of="composition cut",
-        _in_order=True,
+        rows=_frame({"kind": list("QKV")}, loss=loss, increase=increase, standard_error=error),
+        display=Display("increase", "rise in loss (nats)", label="{kind}", of="composition cut", in_order=True),
     )

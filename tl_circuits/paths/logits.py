@@ -31,6 +31,7 @@ from tl_circuits.passes.labels import token_labels
 from tl_circuits.paths.chosen_logit import ChosenLogit, Direction, Term
 from tl_circuits.paths.frozen import Frozen, Pieces, ZWhereRead, on_frozen_run
 from tl_circuits.paths.orders import MAX_TERMS, check_terms, count_paths, highest_order, listing_key
+from tl_circuits.results.display import Display
 from tl_circuits.results.expansion import OFFSET, Expansion
 from tl_circuits.results.scores import TokenPairs, counting_axis
 
@@ -207,7 +208,7 @@ def expand_logits(
         tensor=expanded.by_path,
         conventions=conventions,
         notes=logit.notes,
-        _terms=_labels(logit, expanded.paths, order),
+        term_labels=_labels(logit, expanded.paths, order),
         _by_head=(["direct", *heads_and_mlps, *_last_names(logit)], expanded.by_writer),
         _positions=logit.positions,
         **token_labels(run),
@@ -293,9 +294,8 @@ def term_sources(
         title=f"Sources of {path.label} in {logit.title}",
         tensor=values,
         notes=logit.notes,
-        _axes=tuple(map(counting_axis, ("batch", "destination", "source"), values.shape)),
-        _value="value",
-        _unit="logit",
+        axes=tuple(map(counting_axis, ("batch", "destination", "source"), values.shape)),
+        display=Display("value", "logit", signed=True),
         _positions=logit.positions,
         **token_labels(run),
     )

@@ -32,18 +32,18 @@ class AttentionView(TokenPairs):
 
     @property
     def labels(self) -> list[str]:
-        return list(self._axes[1]["head"])
+        return list(self.axes[1]["head"])
 
     @property
     def weighted(self) -> Tensor:
         """Attention times the size of what the head moves, as a share of the head's largest."""
-        if WEIGHTED not in self._extras:
+        if WEIGHTED not in self.extras:
             raise CircuitsError("These patterns have no weighted figure. Make them with weighted=True.")
-        return self._extras[WEIGHTED]
+        return self.extras[WEIGHTED]
 
     @property
     def _drawn(self) -> tuple[Tensor, str]:
-        return (self.weighted, "weighted attention") if self._extras else (self.tensor, "attention")
+        return (self.weighted, "weighted attention") if self.extras else (self.tensor, "attention")
 
     def _patterns(self, row: int) -> Tensor:
         if not 0 <= row < len(self.tensor):
@@ -56,10 +56,10 @@ class AttentionView(TokenPairs):
         return self._html(row, with_library=True)
 
     def _html(self, row: int, *, with_library: bool) -> str:
-        if self._is_difference:
+        if self.is_difference:
             raise CircuitsError("circuitsvis can't draw a difference, which may be negative. Use .plot(head).")
         patterns = self._patterns(row).nan_to_num()
-        tokens = self._tokens[row][: patterns.shape[-1]]
+        tokens = self.tokens[row][: patterns.shape[-1]]
         second_copy = _second_copy(tokens)
         return attention_html(tokens, self.labels, patterns.numpy(), second_copy=second_copy, with_library=with_library)
 
@@ -68,10 +68,10 @@ class AttentionView(TokenPairs):
         return self.tensor[0].numel() > _MOST_SHOWN
 
     def _picture_html(self) -> str:
-        return super()._picture_html() if self._is_difference or self._is_too_large else self.html()
+        return super()._picture_html() if self.is_difference or self._is_too_large else self.html()
 
     def _repr_html_(self) -> str:
-        if self._is_difference:
+        if self.is_difference:
             return super()._repr_html_()
         if self._is_too_large:
             advice = "This is too large to draw at once. Name fewer heads, or call .html() or .plot(head)."
@@ -94,6 +94,6 @@ class AttentionView(TokenPairs):
         tokens, title = self._labels(range(len(pattern))), f"{self._drawn[1].capitalize()}: {self.labels[index]}"
         options: dict[str, Any] = {"x": "source", "y": "destination", "unit": self._drawn[1], "limits": self._limits}
         figure = charts.heatmap(pattern.numpy(), tokens, tokens, title=title, **options)
-        if start := _second_copy(self._tokens[0][: len(pattern)]):
+        if start := _second_copy(self.tokens[0][: len(pattern)]):
             figure.add_hline(start - 0.5, line={"dash": "dash", "width": 1}, annotation_text="second copy ↓")
         return figure

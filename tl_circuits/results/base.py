@@ -14,7 +14,7 @@ from tl_circuits.core.errors import check_choice, check_count
 from tl_circuits.core.text import printable
 from tl_circuits.plots.style import Figure, short_number, standalone_html
 from tl_circuits.results.differences import refuse, shared_fields
-from tl_circuits.results.display import formatted, readable, safe_to_print, table_html
+from tl_circuits.results.display import LAYOUT, Display, formatted, readable, safe_to_print, table_html
 
 Ranking = Literal["size", "highest", "lowest"]
 _Self = TypeVar("_Self", bound="Result")
@@ -47,9 +47,9 @@ class Result:
     tensor: Tensor
     conventions: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    _is_difference: bool = False
-    _quantity: Hashable = None  # What is measured, where the unit alone does not say. Unlike ones do not subtract.
-    _signed: bool = False  # Whether a large fall matters as much as a large rise, so that printing ranks by size.
+    display: Display = field(default=Display(), metadata=LAYOUT)
+    is_difference: bool = field(default=False, metadata=LAYOUT)
+    quantity: Hashable = field(default=None, metadata=LAYOUT)  # What is measured. Unlike ones do not subtract.
 
     @property
     def df(self) -> pd.DataFrame:
@@ -66,7 +66,7 @@ class Result:
         """
         check_count("k", k)
         check_choice("by", by, (None, "size", "highest", "lowest"))
-        if by is None and self._is_difference:
+        if by is None and self.is_difference:
             by = "size"
         return safe_to_print(self._best(k, by)[0].reset_index(drop=True))
 
@@ -89,7 +89,7 @@ class Result:
             return NotImplemented
         if type(self) is not type(other):
             raise refuse(f"kind: {self.title!r} and {other.title!r}")
-        if self._quantity != other._quantity:
+        if self.quantity != other.quantity:
             raise refuse("what they measure", "Give both the same metric, or both a target.")
         own_fields = self._difference(other)
         further_notes = own_fields.pop("notes", ())
@@ -106,7 +106,7 @@ class Result:
 
     @property
     def _shows_sizes(self) -> bool:
-        return self._signed or self._is_difference
+        return self.display.signed or self.is_difference
 
     def _ranked(self) -> pd.DataFrame:
         raise NotImplementedError

@@ -14,6 +14,7 @@ from tl_circuits.core.graph import Edge, Mlp, Neuron, Node, parse_node
 from tl_circuits.core.heads import Head
 from tl_circuits.plots import charts
 from tl_circuits.plots.style import Figure
+from tl_circuits.results.display import Display
 from tl_circuits.results.effects import by_size, described_names
 from tl_circuits.results.graphs import EDGES_DRAWN, edge_diagram, edges_of, with_plain_kinds
 from tl_circuits.results.mib import ModelShape, save_as_mib
@@ -25,14 +26,15 @@ _NAMES = ("source", "target", "kind", "node", "position")
 _CURVES = {"agreement": "agreement", "faithfulness": "faithfulness", "kl_share": "KL share"}
 
 
-def _naming(frame: pd.DataFrame) -> dict[str, Any]:
-    """How a table of edges or of nodes names its rows."""
+def _table_of_parts(frame: pd.DataFrame, value: str, unit: str, like: Tensor) -> dict[str, Any]:
+    """The fields of a table of edges or of nodes, which are already in order."""
     label = "{node}" if "node" in frame else "{source} → {target}"
-    frame = frame if "node" in frame else with_plain_kinds(frame)
+    if "position" in frame:
+        label += " at {position}"
     return {
-        "_frame": frame.reset_index(drop=True),
-        "_label": label + " at {position}" * ("position" in frame),
-        "_of": "part",
+        "tensor": columns_of(frame, value, like),
+        "rows": (frame if "node" in frame else with_plain_kinds(frame)).reset_index(drop=True),
+        "display": Display(value, unit, label=label, of="part", in_order=True, signed=True),
     }
 
 
@@ -61,7 +63,7 @@ class Curve(Table):
     """A circuit's figures by the number of parts that it keeps, on the held-out pairs."""
 
     def plot(self) -> Figure:
-        frame, sizes = self._frame, self._frame.columns[0]
+        frame, sizes = self.rows, self.rows.columns[0]
         drawn = [name for name in _CURVES if name in frame]
         series = {_CURVES[name]: frame[name] for name in drawn}
         figure = charts.lines(frame[sizes], {"share kept": series}, title=self.title, x_title=f"{sizes} kept")
@@ -75,27 +77,14 @@ def curve_of(frame: pd.DataFrame, like: Tensor) -> Curve:
     return Curve(
         title="How like the model a circuit of each size is",
         tensor=columns_of(frame, "faithfulness", like),
-        _frame=frame,
-        _value="faithfulness",
-        _unit="faithfulness",
-        _label=f"{{{sizes}}}",
-        _of=sizes,
-        _in_order=True,
+        rows=frame,
+        display=Display("faithfulness", "faithfulness", label=f"{{{sizes}}}", of=sizes, in_order=True),
     )
 
 
 def ranking_of(frame: pd.DataFrame, like: Tensor) -> Table:
     """The rows are best first, with their `score` last."""
-    tensor = columns_of(frame, "score", like)
-    return Table(
-        title="Every part, best first",
-        tensor=tensor,
-        _value="score",
-        _unit="score",
-        _signed=True,
-        _in_order=True,
-        **_naming(frame),
-    )
+    return Table(title="Every part, best first", **_table_of_parts(frame, "score", "score", like))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -136,16 +125,12 @@ class Circuit(Table):
         nodes = list(dict.fromkeys([*nodes, *(edge.target for edge in edges)]))
         unit = fields.get("conventions", {}).get("measure", "effect")
         return cls(
-            tensor=columns_of(frame, "effect", like),
             parts=parts,
             edges=edges,
             heads=[node for node in nodes if isinstance(node, Head)],
             mlps=[node for node in nodes if isinstance(node, Mlp)],
             neurons=[node for node in nodes if isinstance(node, Neuron)],
-            _value="effect",
-            _unit=unit,
-            _signed=True,
-            **_naming(frame) | fields,
+            **_table_of_parts(frame, "effect", unit, like) | fields,
         )
 
     def __bool__(self) -> bool:
@@ -159,18 +144,18 @@ class Circuit(Table):
     def _combined(self, other: Any, word: str) -> "Circuit":
         if not isinstance(other, Circuit):
             return NotImplemented
-        keys = [name for name in _NAMES if name in self._frame]
-        if (self.parts, keys) != (other.parts, [name for name in _NAMES if name in other._frame]):
+        keys = [name for name in _NAMES if name in self.rows]
+        if (self.parts, keys) != (other.parts, [name for name in _NAMES if name in other.rows]):
             raise CircuitsError("Only circuits of the same kind of parts combine, both with positions or both without.")
         if self.model and other.model and self.model != other.model:
             raise CircuitsError(
                 f"These circuits are for different models: one has {self.model}, and one {other.model}."
             )
-        ours, theirs = (pd.MultiIndex.from_frame(circuit._frame[keys].map(str)) for circuit in (self, other))
+        ours, theirs = (pd.MultiIndex.from_frame(circuit.rows[keys].map(str)) for circuit in (self, other))
         frame = {
-            "intersection": self._frame[ours.isin(theirs)],
-            "difference": self._frame[~ours.isin(theirs)],
-            "union": pd.concat([self._frame, other._frame[~theirs.isin(ours)]]),
+            "intersection": self.rows[ours.isin(theirs)],
+            "difference": self.rows[~ours.isin(theirs)],
+            "union": pd.concat([self.rows, other.rows[~theirs.isin(ours)]]),
         }[word]
         return Circuit.of(
             frame,
@@ -193,7 +178,7 @@ class Circuit(Table):
         return self._combined(other, "difference")
 
     def _ranked(self) -> pd.DataFrame:
-        return self._frame
+        return self.rows
 
     def _single_numbers(self) -> dict[str, float]:
         numbers = super()._single_numbers().items()
@@ -205,13 +190,13 @@ class Circuit(Table):
     def plot(self, k: int = EDGES_DRAWN) -> Figure:
         """A diagram of its `k` largest edges, or a bar for each of its `k` largest nodes."""
         if self.parts == "edges":
-            summed = self._frame.groupby(["source", "target", "kind"], dropna=False, sort=False)["effect"].sum()
-            return edge_diagram(summed.reset_index(), k, self.title, self._unit)
+            summed = self.rows.groupby(["source", "target", "kind"], dropna=False, sort=False)["effect"].sum()
+            return edge_diagram(summed.reset_index(), k, self.title, self.display.unit)
         check_count("k", k)
-        rows = self._frame.head(k)
+        rows = self.rows.head(k)
         if "position" in rows:
             rows = rows.assign(node=rows["node"] + " at " + rows["position"].map(str))
-        options: dict[str, Any] = {"errors": rows.get("standard_error"), "title": self.title, "unit": self._unit}
+        options: dict[str, Any] = {"errors": rows.get("standard_error"), "title": self.title, "unit": self.display.unit}
         return charts.bars(described_names(rows, "node"), rows["effect"], of="node", **options)
 
     def save(self, path: str | os.PathLike[str], format: Literal["mib"] | None = None) -> Path:
@@ -219,7 +204,7 @@ class Circuit(Table):
         check_choice("format", format, (None, "mib"))
         if format is None:
             return super().save(path)
-        if self.parts != "edges" or "position" in self._frame or self.model is None:
+        if self.parts != "edges" or "position" in self.rows or self.model is None:
             raise CircuitsError("MIB's format holds edges without positions, of a known model. Leave format out.")
-        scores = self._frame[["source", "target", "kind", "effect"]] if self.ranking is None else self.ranking.df
-        return save_as_mib(path, self.model, scores, self._frame)
+        scores = self.rows[["source", "target", "kind", "effect"]] if self.ranking is None else self.ranking.df
+        return save_as_mib(path, self.model, scores, self.rows)

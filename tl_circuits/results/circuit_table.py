@@ -29,18 +29,18 @@ class CircuitTable(Scores):
 
     @property
     def df(self) -> pd.DataFrame:
-        return safe_to_print(tidy(self._axes, {self._value: self._visible}))
+        return safe_to_print(tidy(self.axes, {self.display.value: self._visible}))
 
     def plot(self, *, centred: bool | None = None) -> Figure:
         """A heat map. `centred` takes each row's mean away: the default for QK, as a softmax ignores it."""
         if centred is None:
-            centred = self._value == "qk" and self.tensor.shape[1] > 1
+            centred = self.display.value == "qk" and self.tensor.shape[1] > 1
         values = self._visible.cpu()
         if centred:
             values = values - values.nanmean(1, keepdim=True)
-        (y, rows), (x, columns) = (next(iter(axis.items())) for axis in self._axes)
+        (y, rows), (x, columns) = (next(iter(axis.items())) for axis in self.axes)
         y_title, x_title = (
-            name if f"{name}_id" in axis else f"{name} position" for name, axis in zip((y, x), self._axes, strict=True)
+            name if f"{name}_id" in axis else f"{name} position" for name, axis in zip((y, x), self.axes, strict=True)
         )
         return charts.heatmap(
             np.asarray(values),
@@ -49,6 +49,6 @@ class CircuitTable(Scores):
             title=self.title,
             x=x_title,
             y=y_title,
-            unit=f"{self._unit}, less the row's mean" if centred else self._unit,
+            unit=f"{self.display.unit}, less the row's mean" if centred else self.display.unit,
             signed=True,
         )

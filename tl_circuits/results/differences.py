@@ -1,7 +1,6 @@
 """The parts of `a - b` that all results share."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import fields
 from typing import Any
 
 import pandas as pd
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.results.display import findings_of
 
 _ERRORS_NOTE = "Standard errors are combined as if the two results were independent."
 
@@ -56,26 +56,24 @@ def frame_difference(ours: pd.DataFrame, theirs: pd.DataFrame, keys: list[str]) 
 def shared_fields(ours: Any, theirs: Any, but_for: Collection[str]) -> dict[str, Any]:
     """The title, conventions and notes of a difference, and the difference of each public number."""
     changes: dict[str, Any] = {}
-    for field in fields(ours):
-        first, second = getattr(ours, field.name), getattr(theirs, field.name)
+    for name, first in findings_of(ours).items():
+        second = getattr(theirs, name)
         is_number = isinstance(first, float | Tensor) or hasattr(first, "conventions")
-        if is_number and not field.name.startswith("_") and field.name not in but_for:
-            changes[field.name] = None if second is None else difference(field.name, first, second)
+        if is_number and name not in but_for:
+            changes[name] = None if second is None else difference(name, first, second)
 
     conventions = {}
     for name in {**ours.conventions, **theirs.conventions}:
         first, second = ours.conventions.get(name), theirs.conventions.get(name)
         conventions[name] = first if first == second else f"{first} vs {second}"
     is_same_title = ours.title == theirs.title
-    has_errors = (
-        "standard_error" in getattr(ours, "_extras", getattr(ours, "_frame", ())) or "standard_error" in changes
-    )
+    has_errors = "standard_error" in getattr(ours, "extras", getattr(ours, "rows", ())) or "standard_error" in changes
     notes = (*ours.notes, *theirs.notes, *([_ERRORS_NOTE] if has_errors else []))
     return changes | {
         "title": f"{ours.title}: first minus second" if is_same_title else f"({ours.title}) minus ({theirs.title})",
         "conventions": conventions,
         "notes": tuple(dict.fromkeys(notes)),
-        "_is_difference": True,
+        "is_difference": True,
     }
 
 

@@ -1,5 +1,6 @@
-"""Tables as text, with nothing in them that a terminal would obey."""
+"""How a result is shown. Its tables, as text, have nothing in them that a terminal would obey."""
 
+from dataclasses import dataclass, fields
 from typing import Any
 
 import pandas as pd
@@ -7,6 +8,28 @@ import pandas as pd
 from tl_circuits.core.text import printable, visible
 
 _ESCAPED_BY_PANDAS = str.maketrans("", "", "\t\n\r")
+
+SHARE, SIGNED_SHARE = (0.0, 1.0), (-1.0, 1.0)
+LAYOUT = {"is_layout": True}  # Marks a field that a result's table is made from, or that says how to show it.
+
+
+@dataclass(frozen=True)
+class Display:
+    """`value` is the column that ranks the rows, and `unit` is what a plot calls it."""
+
+    value: str = "score"
+    unit: str = "score"
+    label: str = ""  # A row's name in plots, as a format string over its columns.
+    of: str = ""  # What a row is.
+    in_order: bool = False  # Whether to show the rows as they come, rather than best first.
+    signed: bool = False  # Whether a large fall matters as much as a large rise, so that printing ranks by size.
+    limits: tuple[float, float] | None = None  # Of a plot's scale, where the values have natural ones.
+
+
+def findings_of(result: Any) -> dict[str, Any]:
+    """A result's public fields, but for its layout."""
+    public = [field for field in fields(result) if not field.name.startswith("_")]
+    return {field.name: getattr(result, field.name) for field in public if field.metadata != LAYOUT}
 
 
 def token_columns(frame: pd.DataFrame) -> list[str]:

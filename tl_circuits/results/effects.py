@@ -1,7 +1,7 @@
 """Signed effects of nodes or of units, perhaps position by position."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -11,6 +11,7 @@ from tl_circuits.core.wiring import Wiring
 from tl_circuits.plots import charts
 from tl_circuits.plots.style import Figure, plain_label, token_label
 from tl_circuits.results.base import Ranking
+from tl_circuits.results.display import LAYOUT
 from tl_circuits.results.scores import Axis, Scores
 
 _MOST_ROWS = 32
@@ -48,8 +49,7 @@ def described_names(frame: pd.DataFrame, column: str) -> list[str]:
 class _Effects(Scores):
     """`top` ranks them by size, whatever their sign."""
 
-    _texts: Sequence[str | None] = ()  # What each position spells.
-    _signed: bool = True
+    texts: Sequence[str | None] = field(default=(), metadata=LAYOUT)  # What each position spells.
 
     def _ranked(self) -> pd.DataFrame:
         return by_size(self.df)
@@ -59,7 +59,7 @@ class _Effects(Scores):
 
     def _map(self, values: Any, rows: list[str], columns: list[str], **options: Any) -> Figure:
         options.setdefault("title", self.title)
-        return charts.heatmap(values, rows, columns, unit=self._unit, signed=True, **options)
+        return charts.heatmap(values, rows, columns, unit=self.display.unit, signed=True, **options)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -75,7 +75,7 @@ class NodeEffects(_Effects):
         if is_on_grid.all() and frame["node"].str.match(r"L\d+H|MLP").any():
             return self._by_head(frame)
         rows = by_size(frame).head(_MOST_ROWS)
-        options: dict[str, Any] = {"errors": rows["standard_error"], "title": self.title, "unit": self._unit}
+        options: dict[str, Any] = {"errors": rows["standard_error"], "title": self.title, "unit": self.display.unit}
         return charts.bars(described_names(rows, "node"), rows["effect"], of="node", **options)
 
     def _by_head(self, frame: pd.DataFrame) -> Figure:
@@ -95,8 +95,8 @@ class NodeEffects(_Effects):
         )
 
     def _by_position(self) -> Figure:
-        nodes, values = pd.DataFrame(self._axes[0]), pd.DataFrame(self.tensor.cpu().numpy())
-        columns = position_names(self._axes[1], self._texts)
+        nodes, values = pd.DataFrame(self.axes[0]), pd.DataFrame(self.tensor.cpu().numpy())
+        columns = position_names(self.axes[1], self.texts)
         if len(nodes) <= _MOST_ROWS or nodes["layer"].is_unique:
             return self._map(values.to_numpy(), described_names(nodes, "node"), columns, x="position", y="node")
         strongest = values[nodes["layer"] >= 0].abs().groupby(nodes["layer"]).idxmax()  # [layer, position]
@@ -123,7 +123,7 @@ class UnitEffects(_Effects):
         """A map of the largest units, by position."""
         largest = self.tensor.abs().sum(0).argsort(descending=True, stable=True)[:_MOST_ROWS]
         values, rows = self.tensor[:, largest].T.cpu().numpy(), [f"unit {unit}" for unit in largest.tolist()]
-        return self._map(values, rows, position_names(self._axes[0], self._texts), x="position", y="unit")
+        return self._map(values, rows, position_names(self.axes[0], self.texts), x="position", y="unit")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -131,5 +131,5 @@ class Flow(_Effects):
     """One head's effect [destination, source]: what it moves from where to where. Its query's share is the diagonal."""
 
     def plot(self) -> Figure:
-        names = position_names(self._axes[0], self._texts)
+        names = position_names(self.axes[0], self.texts)
         return self._map(self.tensor.cpu().numpy(), names, names, x="source", y="destination")

@@ -1,7 +1,7 @@
 """A quantity written as a sum of labelled terms."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import pandas as pd
@@ -14,6 +14,7 @@ from tl_circuits.plots import charts
 from tl_circuits.plots.style import Figure
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
 from tl_circuits.results.differences import check_shapes, difference, refuse, token_notes
+from tl_circuits.results.display import LAYOUT
 from tl_circuits.results.scores import at_chosen_positions, check_same_positions, counting_axis, tidy, with_tokens
 
 Grouping = Literal["order", "layer", "head", "query", "key"]
@@ -38,15 +39,15 @@ class Expansion(Result):
     destination's mean, since the softmax ignores a constant. `expansion[label]` is one term's tensor.
     """
 
-    _terms: pd.DataFrame  # The `term` label, and what the terms can be grouped by.
-    _tokens: Sequence[Sequence[str]]
-    _ids: Tensor
+    term_labels: pd.DataFrame = field(metadata=LAYOUT)  # The `term` label, and what the terms can be grouped by.
+    tokens: Sequence[Sequence[str]] = field(metadata=LAYOUT)
+    ids: Tensor = field(metadata=LAYOUT)
     _positions: Tensor | None = None  # Each row's one position or destination, if one was chosen.
     _by_head: tuple[Sequence[str], Tensor] | None = None  # This divides the remainder too, so it is no sum of terms.
 
     @property
     def labels(self) -> list[str]:
-        return list(self._terms["term"])
+        return list(self.term_labels["term"])
 
     @property
     def _of_attention(self) -> bool:
@@ -61,29 +62,29 @@ class Expansion(Result):
     def df(self) -> pd.DataFrame:
         places = ("destination", "source") if self._of_attention else ("position",)
         axes = [counting_axis(name, size) for name, size in zip(("batch", *places), self.tensor.shape[1:], strict=True)]
-        frame = tidy([self._terms.to_dict("list"), *axes], {"value": self.tensor})
+        frame = tidy([self.term_labels.to_dict("list"), *axes], {"value": self.tensor})
         frame = at_chosen_positions(frame, places[0], self._positions)
         at = {place: place for place in places} if self._of_attention else {"current": "position"}
-        return with_tokens(frame, self._tokens, self._ids, **at)
+        return with_tokens(frame, self.tokens, self.ids, **at)
 
     def by(self, grouping: Grouping) -> "Expansion":
         """Add up terms by `"order"`; scores also by `"query"` or `"key"`; logits by their last `"layer"` or `"head"`.
 
         By `"head"`, each head and MLP has its whole direct effect, whichever paths it came by.
         """
-        columns = [name for name in self._terms.columns if name != "term"]
+        columns = [name for name in self.term_labels.columns if name != "term"]
         check_choice("The grouping", grouping, columns if self._by_head is None else [*columns, "head"])
         if grouping == "head" and self._by_head is not None:
             labels, tensor = self._by_head
             terms = pd.DataFrame({"term": labels, "head": labels})
-            return replace(self, title=f"{self.title}, by head", tensor=tensor, _terms=terms)
-        codes, keys = pd.factorize(self._terms[grouping].astype(object))
+            return replace(self, title=f"{self.title}, by head", tensor=tensor, term_labels=terms)
+        codes, keys = pd.factorize(self.term_labels[grouping].astype(object))
         order = _group_order(list(keys))
         groups = torch.tensor(codes, device=CPU).to(self.tensor.device)
         sums = self.tensor.new_zeros(len(keys), *self.tensor.shape[1:]).index_add_(0, groups, self.tensor)
         names = [keys[i] if isinstance(keys[i], str) else f"{grouping} {keys[i]}" for i in order]
         terms = pd.DataFrame({"term": names, grouping: [keys[i] for i in order]})
-        return replace(self, title=f"{self.title}, by {grouping}", tensor=sums[order], _terms=terms, _by_head=None)
+        return replace(self, title=f"{self.title}, by {grouping}", tensor=sums[order], term_labels=terms, _by_head=None)
 
     def _ranked(self) -> pd.DataFrame:
         means, sizes = [], []
@@ -92,7 +93,7 @@ class Expansion(Result):
             varying = terms - terms.nanmean(-1, keepdim=True) if self._of_attention else terms
             means.append(terms.flatten(1).nanmean(1))
             sizes.append(varying.square().flatten(1).nanmean(1).sqrt())
-        summary = self._terms.assign(mean=torch.cat(means).tolist(), size=torch.cat(sizes).tolist())
+        summary = self.term_labels.assign(mean=torch.cat(means).tolist(), size=torch.cat(sizes).tolist())
         return summary[summary["term"] != OFFSET].sort_values("size", ascending=False, kind="stable")
 
     def _ranked_by(self, by: Ranking) -> pd.DataFrame:
@@ -116,7 +117,7 @@ class Expansion(Result):
         by_head = None
         if self._by_head is not None and other._by_head is not None and self._by_head[0] == other._by_head[0]:
             by_head = self._by_head[0], difference("terms", self._by_head[1], other._by_head[1])
-        return {"_by_head": by_head, "notes": token_notes(self._ids, other._ids)}
+        return {"_by_head": by_head, "notes": token_notes(self.ids, other.ids)}
 
     def _at(self, counted: Tensor, conventions: dict[str, Any]) -> "Expansion":
         """Terms of the logits, at only the positions that count."""
@@ -125,7 +126,7 @@ class Expansion(Result):
 
     def _remarks(self) -> list[str]:
         remarks = super()._remarks()
-        if self._by_head is not None and "head" not in self._terms and "remainder" in self.labels:
+        if self._by_head is not None and "head" not in self.term_labels and "remainder" in self.labels:
             remarks.insert(0, "Longer paths are in the remainder; .by('head') divides that too.")
         if self.tensor.shape[2] > 1:
             option = "destination" if self._of_attention else "position"

@@ -41,11 +41,11 @@ class InContextScore(Table):
         """The tensor has a place for every position, and the table only for those that count."""
         check_shapes(self.tensor, other.tensor)
         by_row = [replace(result, tensor=result.tensor[result.tensor.isfinite()]) for result in (self, other)]
-        return {"_frame": Table._difference(*by_row)["_frame"]}
+        return {"rows": Table._difference(*by_row)["rows"]}
 
     def plot(self) -> Figure:
-        panels = {"loss (nats)": {"loss": self._frame["loss"]}}
-        return charts.lines(self._frame["position"], panels, title=self.title, x_title="position")
+        panels = {"loss (nats)": {"loss": self.rows["loss"]}}
+        return charts.lines(self.rows["position"], panels, title=self.title, x_title="position")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,9 +53,9 @@ class PositivityPlane(Table):
     """[head, (QK, OV)] positivity. Induction heads sit where both are near 1, as other heads may."""
 
     def plot(self) -> Figure:
-        if self._is_difference:
+        if self.is_difference:
             return super().plot()
-        rows = self._frame[["head", "qk_positivity", "ov_positivity", "induction", "is_induction_head"]]
+        rows = self.rows[["head", "qk_positivity", "ov_positivity", "induction", "is_induction_head"]]
         points = [paper.HeadPoint(*row) for row in rows.itertuples(index=False)]
         return paper.positivity_plane(points, title=self.title)
 
@@ -98,7 +98,7 @@ class InductionCircuit(Table):
         if not self:
             raise CircuitsError(f"There is no induction circuit to draw. {self.reason}")
         steps: dict[Edge, tuple[str, float]] = {}
-        for row in self._frame.itertuples():
+        for row in self.rows.itertuples():
             head = parse_head(row.head)
             if row.role == "previous token":
                 steps[Edge(EMBED, head, "V")] = "previous-token score", row.previous_token
@@ -127,7 +127,7 @@ class ResidualSubspaces(Table):
         return super()._difference(other) | {"spectra": frame_difference(self.spectra, other.spectra, ["dimension"])}
 
     def plot(self) -> Figure:
-        if self._is_difference:
+        if self.is_difference:
             return super().plot()
         series = {name: self.spectra[name] / self.spectra[name].max() for name in ("embedding", "unembedding")}
         title = "Singular values of the embedding and unembedding"

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path as FilePath
 from typing import Literal
 
@@ -19,6 +19,7 @@ from tl_circuits.plots import charts
 from tl_circuits.plots.circuit import circuit_diagram
 from tl_circuits.plots.style import Figure
 from tl_circuits.results.base import Ranking
+from tl_circuits.results.display import LAYOUT
 from tl_circuits.results.effects import Flow, NodeEffects, UnitEffects, by_size, described_names
 from tl_circuits.results.mib import ModelShape, save_as_mib
 from tl_circuits.results.scores import Scores
@@ -54,31 +55,31 @@ class NeuronEffects(Table):
     """
 
     def _ranked(self) -> pd.DataFrame:
-        return by_size(self._frame)
+        return by_size(self.rows)
 
     def plot(self) -> Figure:
         rows = self._ranked().head(_MOST_BARS)
         names, errors = described_names(rows, "name"), rows["standard_error"]
-        return charts.bars(names, rows["effect"], errors=errors, title=self.title, of="neuron", unit=self._unit)
+        return charts.bars(names, rows["effect"], errors=errors, title=self.title, of="neuron", unit=self.display.unit)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PathEffects(Table):
     """A row for each end-to-end path, largest first."""
 
-    _routes: Mapping[str, Path]
+    routes: Mapping[str, Path] = field(metadata=LAYOUT)
     _subtracts_shared_rows = True
 
     def _ranked(self) -> pd.DataFrame:
-        return by_size(self._frame)
+        return by_size(self.rows)
 
     def plot(self) -> Figure:
         """The edges that these paths use, each with the sum of the paths through it."""
         effects: dict[Edge, float] = defaultdict(float)
-        for name, effect in zip(self._frame["path"], self._frame["effect"], strict=True):
-            for edge in self._routes[name].edges:
+        for name, effect in zip(self.rows["path"], self.rows["effect"], strict=True):
+            for edge in self.routes[name].edges:
                 effects[edge] += effect
-        return circuit_diagram(effects, title=self.title, unit=self._unit)
+        return circuit_diagram(effects, title=self.title, unit=self.display.unit)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -124,18 +125,17 @@ class Graph(Scores):
                 f"{chosen} does more than take a weighted sum of its values, so its effect can't be divided among "
                 "sources. A hook on its pattern, or a gate or a norm of the model's, does that. See .positions."
             )
-        labels = positions._axes[1]["position"]
+        labels = positions.axes[1]["position"]
         return Flow(
             title=f"What {chosen} moves",
             tensor=values,
             conventions=self.conventions,
             notes=self.notes,
-            _axes=({"destination": labels}, {"source": labels}),
-            _texts=positions._texts,
-            _value="effect",
-            _unit=self._unit,
-            _quantity=self._quantity,
-            _is_difference=self._is_difference,
+            axes=({"destination": labels}, {"source": labels}),
+            texts=positions.texts,
+            display=self.display,
+            quantity=self.quantity,
+            is_difference=self.is_difference,
         )
 
     def _difference(self, other: "Graph") -> dict[str, object]:
@@ -155,11 +155,11 @@ class Graph(Scores):
 
     def _summed(self) -> pd.DataFrame:
         effects = self.tensor if self.tensor.ndim == 1 else self.tensor.sum(1)
-        return pd.DataFrame(dict(self._axes[0]) | {"effect": effects.cpu().numpy()})
+        return pd.DataFrame(dict(self.axes[0]) | {"effect": effects.cpu().numpy()})
 
     def plot(self, k: int = EDGES_DRAWN) -> Figure:
         """A circuit diagram of the `k` largest edges, or if the model has none, a map of its nodes."""
-        return edge_diagram(self._summed(), k, self.title, self._unit) if len(self.tensor) else self.nodes.plot()
+        return edge_diagram(self._summed(), k, self.title, self.display.unit) if len(self.tensor) else self.nodes.plot()
 
     def save(self, path: str | os.PathLike[str], format: Literal["mib"] | None = None) -> FilePath:
         """As any result. `format="mib"` writes the Mechanistic Interpretability Benchmark's JSON instead."""

@@ -15,10 +15,10 @@ class History(Table):
     """A row for each measurement of a training run; `tensor` is the held-out loss, which `by=` ranks."""
 
     def _ranked_by(self, by: Ranking) -> pd.DataFrame:
-        return ranked_by(self._frame, "held_out_loss", by)
+        return ranked_by(self.rows, "held_out_loss", by)
 
     def _shown(self) -> pd.DataFrame:
-        return self._frame.iloc[::-1].dropna(axis=1, how="all")
+        return self.rows.iloc[::-1].dropna(axis=1, how="all")
 
     def plot(self) -> Figure:
         """The phase change shows as a jump in the induction score."""
@@ -28,10 +28,10 @@ class History(Table):
             "best head's score": ("previous_token", "induction", "positivity"),
             "in context (nats)": ("second_copy_gain", "in_context_score"),
         }
-        measured = self._frame.dropna(axis=1, how="all")
+        measured = self.rows.dropna(axis=1, how="all")
         panels = {
             unit: {name.replace("_", " "): measured[name] for name in names if name in measured}
             for unit, names in wanted.items()
         }
         drawn = {unit: series for unit, series in panels.items() if series}
-        return charts.lines(self._frame["step"], drawn, title=self.title, x_title="step")
+        return charts.lines(self.rows["step"], drawn, title=self.title, x_title="step")

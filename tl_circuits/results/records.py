@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from tl_circuits.results.base import Result
+from tl_circuits.results.display import findings_of
 from tl_circuits.results.spreadsheet import csv_bytes, with_plain_numbers
 
 
@@ -34,9 +34,9 @@ def plain(value: Any) -> Any:
 
 
 def record(result: Result, rows: pd.DataFrame | None = None) -> dict[str, Any]:
-    """Each public field but the tensor, whose numbers are in `rows`. Those are by default the result's `df`."""
-    names = [field.name for field in fields(result) if not field.name.startswith("_") and field.name != "tensor"]
-    found = {name: getattr(result, name) for name in names}
+    """Each finding but the tensor, whose numbers are in `rows`. Those are by default the result's `df`."""
+    found = findings_of(result)
+    del found["tensor"]
     return dict(plain(found | result._derived() | {"rows": result.df if rows is None else rows}))
 
 

@@ -21,17 +21,17 @@ class Reproduction(Table):
     """The paper's findings, measured afresh. It is true if all of them hold."""
 
     def __bool__(self) -> bool:
-        return bool(self._frame["holds"].all())
+        return bool(self.rows["holds"].all())
 
     def _difference(self, other: Any) -> dict[str, Any]:
         raise CircuitsError("Verdicts have no difference. Compare the two .df, or subtract the analyses behind them.")
 
     def _preview(self) -> tuple[pd.DataFrame, list[str]]:
-        return self._frame, self._remarks()
+        return self.rows, self._remarks()
 
     def __repr__(self) -> str:
         entries = []
-        for row in self._frame.to_dict("records"):
+        for row in self.rows.to_dict("records"):
             verdict = "holds" if row["holds"] else "FAILS"
             control_verdict = "fails, as it should" if row["control_fails"] else "CLEARS THE BAR TOO"
             entries.append(_ENTRY.format(verdict=verdict, control_verdict=control_verdict, **row))

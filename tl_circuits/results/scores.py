@@ -16,19 +16,13 @@ from tl_circuits.plots import charts
 from tl_circuits.plots.style import Figure, token_label
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
 from tl_circuits.results.differences import check_shapes, extras_difference, refuse, token_notes
-from tl_circuits.results.display import readable, safe_to_print
+from tl_circuits.results.display import LAYOUT, readable, safe_to_print
 
 # An axis gives each of its places a value in one or more columns. The last column names it in plots.
 Axis = Mapping[str, Sequence[Any]]
 
 _MOST_BARS = 24
 # Drawn on their whole range, so that the best of some poor scores does not look perfect.
-_RANGES = {
-    "attention": (0.0, 1.0),
-    "share of pairs": (0.0, 1.0),
-    "share of attention": (0.0, 1.0),
-    "positivity": (-1.0, 1.0),
-}
 
 
 def head_axis(grid: HeadGrid, name: str = "head") -> Axis:
@@ -75,20 +69,18 @@ def tidy(axes: Sequence[Axis], values: Mapping[str, Tensor], cells: np.ndarray |
 class Scores(Result):
     """A number for each head, pair of heads, or other cell of a grid."""
 
-    _axes: tuple[Axis, ...]
-    _value: str = "score"
-    _unit: str = "score"
-    _extras: Mapping[str, Tensor] = field(default_factory=dict)
+    axes: tuple[Axis, ...] = field(metadata=LAYOUT)
+    extras: Mapping[str, Tensor] = field(default_factory=dict, metadata=LAYOUT)
 
     @property
     def df(self) -> pd.DataFrame:
-        return tidy(self._axes, {self._value: self.tensor, **self._extras})
+        return tidy(self.axes, {self.display.value: self.tensor, **self.extras})
 
     def _ranked(self) -> pd.DataFrame:
         return self._ranked_by("highest")
 
     def _ranked_by(self, by: Ranking) -> pd.DataFrame:
-        return ranked_by(self.df, self._value, by)
+        return ranked_by(self.df, self.display.value, by)
 
     def _best_cells(self, k: int, by: Ranking) -> tuple[pd.DataFrame, int]:
         """For large grids, of which only the rows that are wanted are made."""
@@ -100,48 +92,48 @@ class Scores(Result):
             cells.append(part.start + _highest(key(flat[part]), k))
         candidates = torch.cat(cells)
         best = candidates[_highest(key(flat[candidates]), k)].cpu().numpy()
-        return tidy(self._axes, {self._value: self.tensor, **self._extras}, best), int(count)
+        return tidy(self.axes, {self.display.value: self.tensor, **self.extras}, best), int(count)
 
     def _difference(self, other: Any) -> dict[str, Any]:
-        if (self._value, self._unit) != (other._value, other._unit):
+        if (self.display.value, self.display.unit) != (other.display.value, other.display.unit):
             raise refuse(f"what they measure: {self.title!r} and {other.title!r}")
         check_shapes(self.tensor, other.tensor)
-        if list(map(_as_lists, self._axes)) != list(map(_as_lists, other._axes)):
+        if list(map(_as_lists, self.axes)) != list(map(_as_lists, other.axes)):
             raise refuse("the heads, tokens or positions along their axes")
-        return {"_extras": extras_difference(self._extras, other._extras)}
+        return {"extras": extras_difference(self.extras, other.extras)}
 
     def _summary(self) -> Summary:
         frame = self.df
-        columns = [name for axis in self._axes for name in axis if not name.endswith(("layer", "_id"))]
+        columns = [name for axis in self.axes for name in axis if not name.endswith(("layer", "_id"))]
         rows = readable(frame)[columns].itertuples(index=False)
         names = [" → ".join(str(label) for label in row if pd.notna(label)) for row in rows]
-        return Summary(numbered_if_repeated(frame[self._value], names), " → ".join(columns), self._unit)
+        return Summary(numbered_if_repeated(frame[self.display.value], names), " → ".join(columns), self.display.unit)
 
     @property
     def _limits(self) -> charts.Limits | None:
-        return None if self._is_difference else _RANGES.get(self._unit)
+        return None if self.is_difference else self.display.limits
 
     def _title_of_first(self, n_sequences: int) -> str:
         return f"{self.title} (first sequence)" if n_sequences > 1 else self.title
 
     def plot(self) -> Figure:
-        options: dict[str, Any] = {"title": self.title, "unit": self._unit, "limits": self._limits}
-        if "standard_error" in self._extras:
+        options: dict[str, Any] = {"title": self.title, "unit": self.display.unit, "limits": self._limits}
+        if "standard_error" in self.extras:
             frame = self.df
-            rows = ranked_by(frame, self._value, "size").head(_MOST_BARS)
+            rows = ranked_by(frame, self.display.value, "size").head(_MOST_BARS)
             if len(rows) < len(frame):
                 options["title"] = f"{self.title}: the {len(rows)} largest of {len(frame):,}"
             return charts.bars(
-                list(rows["head"]), rows[self._value], errors=rows["standard_error"], of="head", **options
+                list(rows["head"]), rows[self.display.value], errors=rows["standard_error"], of="head", **options
             )
-        if len(self._axes) == 1 and self.tensor.ndim < 2:
+        if len(self.axes) == 1 and self.tensor.ndim < 2:
             summary = self._summary()
             return charts.bars(list(summary.values.index), summary.values, of=summary.of, **options)
         return self._heatmap()
 
     def _heatmap(self) -> Figure:
         """Of the last two axes, without the rows and columns that are wholly impossible."""
-        axes = self._axes
+        axes = self.axes
         if len(axes) == 1:
             axes = counting_axis("layer", len(self.tensor)), counting_axis("head", self.tensor.shape[1])
         (y, rows), (x, columns) = (list(axis.items())[-1] for axis in axes[-2:])
@@ -155,8 +147,8 @@ class Scores(Result):
             title=self._title_of_first(len(self.tensor)) if len(axes) > 2 else self.title,
             x=x,
             y=y,
-            unit=self._unit,
-            signed=self._is_difference,
+            unit=self.display.unit,
+            signed=self.is_difference,
             limits=self._limits,
         )
 
@@ -171,7 +163,7 @@ class ComplexScores(Scores):
     @property
     def df(self) -> pd.DataFrame:
         return tidy(
-            self._axes, {self._value: self.tensor.abs(), "real": self.tensor.real, "imaginary": self.tensor.imag}
+            self.axes, {self.display.value: self.tensor.abs(), "real": self.tensor.real, "imaginary": self.tensor.imag}
         )
 
     def _heatmap(self) -> Figure:
@@ -214,21 +206,20 @@ class PositionPreferences(Scores):
         return super()._ranked_by(by).drop_duplicates("head")
 
     def _summary(self) -> Summary:
-        return Summary(pd.Series(self.positional.flatten().tolist(), self._axes[0]["head"]), "head", "positional share")
+        return Summary(pd.Series(self.positional.flatten().tolist(), self.axes[0]["head"]), "head", "positional share")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class TokenPairs(Scores):
     """Values [batch, destination, source] for the positions of an input."""
 
-    _tokens: Sequence[Sequence[str]]
-    _ids: Tensor
+    tokens: Sequence[Sequence[str]] = field(metadata=LAYOUT)
+    ids: Tensor = field(metadata=LAYOUT)
     _positions: Tensor | None = None  # Each row's one destination, if one was chosen.
-    _signed: bool = True
 
     def _with_tokens(self, frame: pd.DataFrame) -> pd.DataFrame:
         frame = at_chosen_positions(frame, "destination", self._positions)
-        return with_tokens(frame, self._tokens, self._ids, destination="destination", source="source")
+        return with_tokens(frame, self.tokens, self.ids, destination="destination", source="source")
 
     @property
     def df(self) -> pd.DataFrame:
@@ -236,7 +227,7 @@ class TokenPairs(Scores):
 
     def _difference(self, other: Any) -> dict[str, Any]:
         check_same_positions(self._positions, other._positions)
-        return super()._difference(other) | {"notes": token_notes(self._ids, other._ids)}
+        return super()._difference(other) | {"notes": token_notes(self.ids, other.ids)}
 
     def _best(self, k: int, by: Ranking | None = None) -> tuple[pd.DataFrame, int]:
         frame, count = self._best_cells(k, by or "size")
@@ -246,12 +237,14 @@ class TokenPairs(Scores):
         if self._positions is None:
             return super().plot()
         rows = self.df.query("batch == 0")
-        rows = rows.loc[sorted(rows[self._value].abs().nlargest(_MOST_BARS).index)]
+        rows = rows.loc[sorted(rows[self.display.value].abs().nlargest(_MOST_BARS).index)]
         title = self._title_of_first(len(self.tensor))
-        return charts.bars(self._labels(rows["source"]), rows[self._value], title=title, of="source", unit=self._unit)
+        return charts.bars(
+            self._labels(rows["source"]), rows[self.display.value], title=title, of="source", unit=self.display.unit
+        )
 
     def _labels(self, column: Sequence[Any]) -> list[str]:
-        tokens = [token_label(self._tokens[0][position]) for position in column]
+        tokens = [token_label(self.tokens[0][position]) for position in column]
         between = " at " if all(token.isdecimal() for token in tokens) else " "  # A toy model's tokens are numbers too.
         return [f"{token}{between}{position}" for token, position in zip(tokens, column, strict=True)]
 

@@ -1,6 +1,6 @@
 """Eigenvalues of each head's circuit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -13,6 +13,7 @@ from tl_circuits.plots import paper
 from tl_circuits.plots.style import Figure
 from tl_circuits.results.base import Ranking, Result, Summary
 from tl_circuits.results.differences import check_shapes, difference
+from tl_circuits.results.display import LAYOUT, SIGNED_SHARE, Display
 from tl_circuits.results.scores import Scores, counting_axis, head_axis, tidy
 
 _MOST_PANELS = 24
@@ -22,7 +23,7 @@ _MOST_PANELS = 24
 class Spectrum(Result):
     """Complex eigenvalues [layer, head, d_head], largest first. `top` ranks heads by positivity."""
 
-    _signed: bool = True
+    display: Display = field(default=Display(signed=True), metadata=LAYOUT)
     _positivity: Tensor | None = None  # Of a difference, where it does not follow from the eigenvalues.
 
     @property
@@ -37,11 +38,9 @@ class Spectrum(Result):
             tensor=lowrank.positivity(self.tensor) if self._positivity is None else self._positivity,
             conventions=self.conventions,
             notes=self.notes,
-            _axes=(head_axis(self._grid),),
-            _value="positivity",
-            _unit="positivity",
-            _signed=True,
-            _is_difference=self._is_difference,
+            axes=(head_axis(self._grid),),
+            display=Display("positivity", "positivity", signed=True, limits=SIGNED_SHARE),
+            is_difference=self.is_difference,
         )
 
     @property
@@ -69,7 +68,7 @@ class Spectrum(Result):
 
     def plot(self, heads: HeadsLike | None = None) -> Figure:
         """A panel for each head. Unless `heads` names them, a large model shows its 24 most extreme."""
-        if self._is_difference:
+        if self.is_difference:
             return self.positivity.plot()
         values, positivity = self.tensor.cpu(), lowrank.positivity(self.tensor).cpu()
         chosen = [head for head in self._grid.many(heads) if not positivity[head].isnan()]

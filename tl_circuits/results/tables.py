@@ -1,7 +1,7 @@
 """Results that are a list of rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from string import Formatter
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ from tl_circuits.plots import charts
 from tl_circuits.plots.style import Figure, token_label
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by
 from tl_circuits.results.differences import difference, frame_difference, refuse
-from tl_circuits.results.display import readable, safe_to_print, token_columns
+from tl_circuits.results.display import LAYOUT, readable, safe_to_print, token_columns
 from tl_circuits.results.scores import numbered_if_repeated
 
 _MOST_BARS = 24
@@ -29,59 +29,58 @@ def columns_of(frame: pd.DataFrame, columns: str | list[str], like: Tensor) -> T
 class Table(Result):
     """Rows with a main value each. A token column has a twin, `<column>_id`, since two ids can print alike."""
 
-    _frame: pd.DataFrame
-    _value: str
-    _unit: str
-    _label: str  # A row's name in plots, as a format string over its columns.
-    _of: str
-    _in_order: bool = False  # Whether to show the rows as they come, rather than best first.
+    rows: pd.DataFrame = field(metadata=LAYOUT)
     _subtracts_shared_rows: ClassVar[bool] = False  # For a search's findings, whose rows the user can't choose.
 
     @property
     def df(self) -> pd.DataFrame:
-        return safe_to_print(self._frame.copy())
+        return safe_to_print(self.rows.copy())
 
     def _ranked(self) -> pd.DataFrame:
-        return ranked_by(self._frame, self._value, "highest")
+        return ranked_by(self.rows, self.display.value, "highest")
 
     def _ranked_by(self, by: Ranking) -> pd.DataFrame:
-        return ranked_by(self._frame, self._value, by)
+        return ranked_by(self.rows, self.display.value, by)
 
     def _in_shown_order(self) -> pd.DataFrame:
-        if self._in_order:
-            return self._frame
+        if self.display.in_order:
+            return self.rows
         return self._ranked_by("size") if self._shows_sizes else self._ranked()
 
     def _names(self, rows: pd.DataFrame, spell: Callable[[str], str]) -> list[str]:
         spelled_out = rows.assign(**{column: rows[column].map(spell) for column in token_columns(rows)})
-        return [self._label.format(**row) for row in spelled_out.to_dict("records")]
+        return [self.display.label.format(**row) for row in spelled_out.to_dict("records")]
 
     def _summary(self) -> Summary:
-        values = numbered_if_repeated(self._frame[self._value], self._names(self._frame, visible))
-        return Summary(values, self._of, self._unit)
+        values = numbered_if_repeated(self.rows[self.display.value], self._names(self.rows, visible))
+        return Summary(values, self.display.of, self.display.unit)
 
     def _keys(self) -> list[str]:
         """The columns that say which row is which."""
-        named = [name for _, name, _, _ in Formatter().parse(self._label) if name]
-        return named + [f"{name}_id" for name in named if f"{name}_id" in self._frame]
+        named = [name for _, name, _, _ in Formatter().parse(self.display.label) if name]
+        return named + [f"{name}_id" for name in named if f"{name}_id" in self.rows]
 
     def _difference(self, other: Any) -> dict[str, Any]:
-        if (self._value, self._unit, self._label) != (other._value, other._unit, other._label):
+        if (self.display.value, self.display.unit, self.display.label) != (
+            other.display.value,
+            other.display.unit,
+            other.display.label,
+        ):
             raise refuse(f"what they measure: {self.title!r} and {other.title!r}")
         keys = self._keys()
-        ours, theirs = (list(result._frame[keys].itertuples(index=False)) for result in (self, other))
+        ours, theirs = (list(result.rows[keys].itertuples(index=False)) for result in (self, other))
         places = {key: place for place, key in enumerate(theirs)}
         kept = [place for place, key in enumerate(ours) if key in places]
         order = [places[ours[place]] for place in kept]
-        frames = self._frame.iloc[kept].reset_index(drop=True), other._frame.iloc[order].reset_index(drop=True)
+        frames = self.rows.iloc[kept].reset_index(drop=True), other.rows.iloc[order].reset_index(drop=True)
         frame = frame_difference(*frames, keys)
         if len(kept) == len(ours) == len(theirs) and self.tensor.shape == other.tensor.shape:
             aligned = other.tensor.reshape(len(order), -1)[order].view(other.tensor.shape) if order else other.tensor
-            return {"_frame": frame, "tensor": difference("values", self.tensor, aligned)}
+            return {"rows": frame, "tensor": difference("values", self.tensor, aligned)}
         if not self._subtracts_shared_rows:
             raise refuse("their rows", "Name the same heads and tokens in both calls, or subtract two circuit_tables.")
         note = f"Only the {len(kept):,} rows that both results list are compared."
-        return {"_frame": frame, "tensor": columns_of(frame, self._value, self.tensor), "notes": (note,)}
+        return {"rows": frame, "tensor": columns_of(frame, self.display.value, self.tensor), "notes": (note,)}
 
     def _shown(self) -> pd.DataFrame:
         return readable(self._in_shown_order())
@@ -93,7 +92,14 @@ class Table(Result):
     def plot(self) -> Figure:
         rows = self._in_shown_order().head(_MOST_BARS)
         labels, errors = self._names(rows, token_label), rows.get("standard_error")
-        return charts.bars(labels, rows[self._value], errors=errors, title=self.title, of=self._of, unit=self._unit)
+        return charts.bars(
+            labels,
+            rows[self.display.value],
+            errors=errors,
+            title=self.title,
+            of=self.display.of,
+            unit=self.display.unit,
+        )
 
 
 def _listed(rows: pd.DataFrame, token: str, value: str) -> list[tuple[str, float]]:
@@ -119,7 +125,7 @@ class Bigrams(Table):
 
     def _by_token(self) -> list[tuple[str, list[tuple[str, float]]]]:
         given, listed = ("next", "token") if self.conventions["direction"] == "backward" else ("token", "next")
-        groups = self._frame.groupby(f"{given}_id", sort=False)
+        groups = self.rows.groupby(f"{given}_id", sort=False)
         return [(visible(group[given].iloc[0]), _listed(group, listed, "logit")) for _, group in groups]
 
     def _shown(self) -> pd.DataFrame:
@@ -137,11 +143,11 @@ class SkipTrigrams(Table):
     def _by_source(self) -> list[tuple[str, str, list[tuple[str, float]], list[tuple[str, float]]]]:
         return [
             (head, visible(rows["source"].iloc[0]), _listed(rows, "destination", "qk"), _listed(rows, "out", "ov"))
-            for (head, _), rows in self._frame.groupby(["head", "source_id"], sort=False)
+            for (head, _), rows in self.rows.groupby(["head", "source_id"], sort=False)
         ]
 
     def _shown(self) -> pd.DataFrame:
-        if not self._frame.duplicated(["head", "source_id"]).any():  # Single triples, as when all three are named.
+        if not self.rows.duplicated(["head", "source_id"]).any():  # Single triples, as when all three are named.
             return super()._shown()
         rows = [(head, source, _inline(to), _inline(outs)) for head, source, to, outs in self._by_source()]
         frame = pd.DataFrame(rows, columns=["head", "source", "destinations (qk)", "outs (ov)"])
@@ -194,12 +200,12 @@ class CopyingScores(Table):
         return super()._difference(other) | {"random": pd.DataFrame({"mean": means, "std": spreads})}
 
     def plot(self) -> Figure:
-        if self._is_difference:
+        if self.is_difference:
             return super().plot()
         mean, spread = self.random.loc["positivity"]
         return charts.histogram(
-            list(self._frame["head"]),
-            self._frame["positivity"],
+            list(self.rows["head"]),
+            self.rows["positivity"],
             (mean - 2 * spread, mean + 2 * spread),
             title=self.title,
             unit="OV eigenvalue positivity",

@@ -21,6 +21,7 @@ from tl_circuits.model.library import Model
 from tl_circuits.model.loading import load, names_many_steps
 from tl_circuits.model.view import View
 from tl_circuits.results.base import Result
+from tl_circuits.results.display import Display
 from tl_circuits.results.scores import ComplexScores, Scores, counting_axis, head_axis
 from tl_circuits.results.tracked import Tracked, stacked
 from tl_circuits.training.folder import snapshots_in
@@ -84,7 +85,12 @@ def _as_result(answer: Any, view: View) -> Result:
     if not axes:  # A single number.
         axes = [{"name": ["value"]}]
     kind = ComplexScores if values.is_complex() else Scores
-    return kind(title="Value", tensor=values, _axes=tuple(axes), _value="value", _unit="value")
+    return kind(
+        title="Value",
+        tensor=values,
+        axes=tuple(axes),
+        display=Display("value", "value"),
+    )
 
 
 def _analyse(model: Model, analysis: Analysis, tokens: TokenUse) -> Result:

@@ -21,6 +21,7 @@ from tl_circuits.model.library import Model
 from tl_circuits.model.parameters import architecture_of
 from tl_circuits.model.storage import save
 from tl_circuits.model.view import View
+from tl_circuits.results.display import Display
 from tl_circuits.results.history import History
 from tl_circuits.results.tables import columns_of
 from tl_circuits.training.checkpoint import Checkpoint
@@ -72,11 +73,8 @@ def _history(run: TrainingRun, like: Tensor) -> History:
         tensor=columns_of(frame, "held_out_loss", like),
         conventions=run.recipe.settings,
         notes=run.data.notes,
-        _frame=frame,
-        _value="step",
-        _unit="steps",
-        _label="{step}",
-        _of="step",
+        rows=frame,
+        display=Display("step", "steps", label="{step}", of="step"),
     )
 
 

@@ -24,6 +24,7 @@ from tl_circuits.model.library import Model
 from tl_circuits.model.parts.norms import centre
 from tl_circuits.model.support import read
 from tl_circuits.model.view import View
+from tl_circuits.results.display import Display
 from tl_circuits.results.tables import Bigrams
 from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.omissions import OF_LOGITS, left_out
@@ -197,9 +198,6 @@ def bigrams(
         divergence=fit.get("divergence"),
         loss=fit.get("loss"),
         bigram_loss=fit.get("bigram_loss"),
-        _frame=frame,
-        _value="logit",
-        _unit="logit",
-        _label="{token} → {next}",
-        _of="bigram",
+        rows=frame,
+        display=Display("logit", "logit", label="{token} → {next}", of="bigram"),
     )

@@ -14,6 +14,7 @@ from tl_circuits.model.library import Model
 from tl_circuits.model.support import read
 from tl_circuits.model.view import View
 from tl_circuits.results.circuit_table import CircuitTable
+from tl_circuits.results.display import Display
 from tl_circuits.results.scores import Axis
 from tl_circuits.weights.bases import Basis, BasisName, EmbeddingName, through
 from tl_circuits.weights.circuits import QkTerm
@@ -78,9 +79,8 @@ def _qk_table(term: QkTerm, rows: Chosen, columns: Chosen) -> CircuitTable:
         tensor=queries @ keys.T,
         conventions=term.conventions,
         notes=_qk_notes(term),
-        _axes=(_axis("destination", term.query, destinations), _axis("source", term.key, sources)),
-        _value="qk",
-        _unit="unscaled score",
+        axes=(_axis("destination", term.query, destinations), _axis("source", term.key, sources)),
+        display=Display("qk", "unscaled score"),
         _is_hidden=is_hidden,
     )
 
@@ -101,10 +101,8 @@ def _ov_table(view: View, path: tuple[Head, ...], embedding: str, rows: Chosen, 
         tensor=values @ written.T,
         conventions={"embedding": X.label(path[0].layer)},
         notes=notes,
-        _axes=(_axis("source", tokens, sources), _axis("out", logits, outs)),
-        _value="ov",
-        _unit="unscaled logit",
-        _signed=True,
+        axes=(_axis("source", tokens, sources), _axis("out", logits, outs)),
+        display=Display("ov", "unscaled logit", signed=True),
     )
 
 

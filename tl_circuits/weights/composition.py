@@ -146,6 +146,6 @@ def composition(
         baseline=chance,
         notes=notes,
         conventions={**conventions, **offset_used},
-        _axes=(head_axis(view.heads, "source"), head_axis(view.heads, "target")),
-        _extras={"raw": raw},
+        axes=(head_axis(view.heads, "source"), head_axis(view.heads, "target")),
+        extras={"raw": raw},
     )

@@ -24,6 +24,7 @@ from tl_circuits.model.frequencies import trained_tokens
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read
 from tl_circuits.model.view import View
+from tl_circuits.results.display import Display
 from tl_circuits.results.tables import CopyingScores
 from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.eigenvalues import once_per_kind, unembed_times_embed
@@ -208,10 +209,6 @@ def copying_scores(
         random=pd.DataFrame({"mean": chance.mean(0).tolist(), "std": chance.std(0).tolist()}, index=_MEASURES),
         conventions={"embedding": X.label(*by_layer(chosen)), "k": k, "seed": seed},
         notes=notes,
-        _frame=frame,
-        _value="positivity",
-        _signed=True,
-        _unit="positivity",
-        _label="{head}",
-        _of="head",
+        rows=frame,
+        display=Display("positivity", "positivity", label="{head}", of="head", signed=True),
     )

@@ -21,6 +21,7 @@ from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read, require
+from tl_circuits.results.display import Display
 from tl_circuits.results.spectrum import Spectrum
 from tl_circuits.results.tables import Table, columns_of
 from tl_circuits.weights.bases import Basis, BasisName, EmbeddingName, through
@@ -304,10 +305,6 @@ def ov_eigenvectors(model: Model, head: HeadLike, *, k: int = 5, embedding: Embe
         tensor=columns_of(frame, "weight", like=written).view(ids.shape),
         conventions={"embedding": X.label(layer)},
         notes=X.notes + left_out(view, *OF_OV, *OF_LOGITS),
-        _frame=frame,
-        _value="weight",
-        _unit="weight",
-        _label="{eigenvector}: {token}",
-        _of="eigenvector: token",
-        _in_order=True,
+        rows=frame,
+        display=Display("weight", "weight", label="{eigenvector}: {token}", of="eigenvector: token", in_order=True),
     )

@@ -20,6 +20,7 @@ from tl_circuits.model.hooks import hook_name, suspended
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read
 from tl_circuits.model.view import View
+from tl_circuits.results.display import SHARE, Display
 from tl_circuits.results.scores import PositionPreferences, counting_axis, head_axis
 
 _TOKENS, _FEWEST_ROWS = 2048, 16
@@ -147,8 +148,7 @@ def position_preferences(
         positional=positional,
         conventions={"embedding": embedding, "frequencies": frequency.origin, "length": length, "seed": seed},
         notes=notes,
-        _axes=(head_axis(view.heads), counting_axis("offset", attention.shape[-1])),
-        _value="attention",
-        _unit="attention",
-        _extras={"positional": positional[..., None], "mostly_positional": positional[..., None] > _MOSTLY},
+        axes=(head_axis(view.heads), counting_axis("offset", attention.shape[-1])),
+        display=Display("attention", "attention", limits=SHARE),
+        extras={"positional": positional[..., None], "mostly_positional": positional[..., None] > _MOSTLY},
     )

@@ -15,6 +15,7 @@ from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read
 from tl_circuits.model.view import View
+from tl_circuits.results.display import SHARE, Display
 from tl_circuits.results.scores import Scores, head_axis
 from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.omissions import OF_OV, left_out
@@ -87,6 +88,6 @@ def relation_scores(
         tensor=wins / len(ids),
         conventions={"embedding": X.label(*layers), "pairs": len(ids), "tokens compared": len(named)},
         notes=X.notes + left_out(view, *OF_OV),
-        _axes=(head_axis(view.heads),),
-        _unit="share of pairs",
+        axes=(head_axis(view.heads),),
+        display=Display("score", "share of pairs", limits=SHARE),
     )

@@ -21,6 +21,7 @@ from tl_circuits.model.library import Model
 from tl_circuits.model.parts.attention import Attention
 from tl_circuits.model.support import EVERY_PART, read
 from tl_circuits.model.view import View
+from tl_circuits.results.display import Display
 from tl_circuits.results.findings import ResidualSubspaces
 from tl_circuits.results.scores import Scores, head_axis
 from tl_circuits.weights.composition import layer_groups, reader, writer
@@ -94,9 +95,8 @@ def _deletion(view: View, of_embedding: list[Tensor]) -> Scores:
     return Scores(
         title="Deletion of what was written earlier",
         tensor=scores,
-        _axes=({"writer": ["embedding", *map(str, view.heads.all())]}, head_axis(view.heads)),
-        _value="deletion",
-        _unit="deletion",
+        axes=({"writer": ["embedding", *map(str, view.heads.all())]}, head_axis(view.heads)),
+        display=Display("deletion", "deletion"),
     )
 
 
@@ -152,9 +152,6 @@ def residual_subspaces(model: Model) -> ResidualSubspaces:
         deletion=_deletion(view, embedding_deletion),
         conventions={"embedding": "plain"},
         notes=X.notes + left_out(view, "QK norm", *OF_OV),
-        _frame=frame,
-        _value="write_dimensions",
-        _unit="dimensions",
-        _label="{head}",
-        _of="head",
+        rows=frame,
+        display=Display("write_dimensions", "dimensions", label="{head}", of="head"),
     )

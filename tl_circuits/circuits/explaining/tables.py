@@ -3,6 +3,7 @@
 import pandas as pd
 
 from tl_circuits.model.view import View
+from tl_circuits.results.display import Display
 from tl_circuits.results.tables import Table, columns_of
 
 
@@ -11,10 +12,8 @@ def as_table(view: View, frame: pd.DataFrame, title: str, *, value: str, unit: s
     return Table(
         title=title,
         tensor=columns_of(frame, value, view.empty),
-        _frame=frame.reset_index(drop=True),
-        _value=value,
-        _unit=unit,
-        _label=" ".join(f"{{{name}}}" for name in names),
-        _of=" and ".join(names),
-        _signed=True,
+        rows=frame.reset_index(drop=True),
+        display=Display(
+            value, unit, label=" ".join(f"{{{name}}}" for name in names), of=" and ".join(names), signed=True
+        ),
     )

@@ -20,6 +20,7 @@ from tl_circuits.model.library import Model
 from tl_circuits.model.support import read
 from tl_circuits.passes.replacements import Mode, check_mode
 from tl_circuits.results.circuit import Evaluation
+from tl_circuits.results.display import Display
 from tl_circuits.results.tables import Table, columns_of
 
 
@@ -48,11 +49,8 @@ def _minimality(judge: Judge, circuit: GivenCircuit, whole: Outcome, conventions
         title="What the circuit loses without each part",
         tensor=columns_of(frame, "agreement_lost", judge.task.view.empty),
         conventions=conventions,
-        _frame=frame,
-        _value="agreement_lost",
-        _unit="agreement lost",
-        _label="{part}",
-        _of="part",
+        rows=frame,
+        display=Display("agreement_lost", "agreement lost", label="{part}", of="part"),
     )
 
 
@@ -134,11 +132,7 @@ def evaluate(
         clean=float(judge.clean.value.mean()),
         corrupt=float(judge.corrupt.value.mean()),
         parts=_minimality(judge, given, kept, conventions) if minimality else None,
-        _frame=frame,
-        _value="value",
-        _unit="share",
-        _label="{figure}",
-        _of="figure",
-        _in_order=True,
-        _quantity=task.measure.identity,
+        rows=frame,
+        display=Display("value", "share", label="{figure}", of="figure", in_order=True),
+        quantity=task.measure.identity,
     )

@@ -20,6 +20,7 @@ from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read
 from tl_circuits.passes.sweeper import check_finite
+from tl_circuits.results.display import Display
 from tl_circuits.results.effects import NodeEffects, UnitEffects, node_axis
 from tl_circuits.results.graphs import Graph, NeuronEffects, PathEffects
 from tl_circuits.results.scores import Axis, counting_axis
@@ -31,10 +32,11 @@ def has_stream(task: Task) -> bool:
     return not any(layer.ends_in_norm for layer in task.view.reading.layers)
 
 
-def _common_fields(task: Task) -> dict[str, Any]:
+def _common_fields(task: Task, label: str = "", of: str = "") -> dict[str, Any]:
     measure = task.measure
     conventions = {"effect": "share of clean minus corrupt", "measure": measure.name, "pairs": len(task)}
-    return {"conventions": conventions, "_value": "effect", "_unit": measure.name, "_quantity": measure.identity}
+    display = Display("effect", measure.name, label=label, of=of, signed=True)
+    return {"conventions": conventions, "display": display, "quantity": measure.identity}
 
 
 def _table(totals: Totals, name: str, labels: dict[str, Any], k: int | None = None) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def _table(totals: Totals, name: str, labels: dict[str, Any], k: int | None = No
     order = mean.abs().argsort(descending=True, stable=True)[:k]
     frame = pd.DataFrame(labels | {"effect": mean.cpu().numpy(), "standard_error": error.cpu().numpy()})
     frame = frame.iloc[order.cpu().numpy()].reset_index(drop=True)
-    return {"tensor": mean[order], "_frame": frame} | _common_fields(totals.task)
+    return {"tensor": mean[order], "rows": frame}
 
 
 def _neurons(totals: Totals) -> NeuronEffects:
@@ -56,12 +58,14 @@ def _neurons(totals: Totals) -> NeuronEffects:
         labels["node"] += [str(Mlp(layer))] * width
         labels["neuron"] += range(width)
     fields = _table(totals, "neurons", labels)
-    largest = fields["_frame"].head(_NEURONS_DESCRIBED)
+    largest = fields["rows"].head(_NEURONS_DESCRIBED)
     neurons = list(map(Neuron, largest["layer"], largest["neuron"]))
     for column, texts in described(totals.task.view, neurons, piece, activations).items():
-        fields["_frame"][column] = texts + [""] * (len(labels["name"]) - len(texts))
+        fields["rows"][column] = texts + [""] * (len(labels["name"]) - len(texts))
     notes = () if activations else ("This model has no MLPs whose neurons can be told apart.",)
-    return NeuronEffects(title="Effect of each neuron", notes=notes, _label="{name}", _of="neuron", **fields)
+    return NeuronEffects(
+        title="Effect of each neuron", notes=notes, **fields | _common_fields(totals.task, "{name}", "neuron")
+    )
 
 
 def _paths(totals: Totals) -> PathEffects:
@@ -69,9 +73,8 @@ def _paths(totals: Totals) -> PathEffects:
     return PathEffects(
         title="The largest paths",
         notes=("Each effect is exact, but the search, made on the first few pairs, may have missed a path.",),
-        _label="{path}",
-        _of="path",
-        _routes=routes,
+        **_common_fields(totals.task, "{path}", "path"),
+        routes=routes,
         **_table(totals, "paths", {"path": list(routes)}, totals.n_paths),
     )
 
@@ -91,9 +94,9 @@ def _nodes(totals: Totals, name: str, position_axes: tuple[Axis, ...]) -> NodeEf
         title="Effect of each node",
         tensor=effects,
         notes=task.notes,
-        _axes=(node_axis(totals.wiring, {str(node): [node] for node in writers}), *position_axes),
-        _extras={"standard_error": errors},
-        _texts=task.groups.texts if position_axes else (),
+        axes=(node_axis(totals.wiring, {str(node): [node] for node in writers}), *position_axes),
+        extras={"standard_error": errors},
+        texts=task.groups.texts if position_axes else (),
         **_common_fields(task),
     )
 
@@ -104,9 +107,9 @@ def _units(totals: Totals, hook: str) -> UnitEffects:
         title=f"Effect of each unit at {hook}",
         tensor=effects,
         notes=task.notes,
-        _axes=({"position": task.groups.labels}, counting_axis("unit", effects.shape[1])),
-        _extras={"standard_error": errors},
-        _texts=task.groups.texts,
+        axes=({"position": task.groups.labels}, counting_axis("unit", effects.shape[1])),
+        extras={"standard_error": errors},
+        texts=task.groups.texts,
         **_common_fields(task),
     )
 
@@ -135,8 +138,8 @@ def _graph(totals: Totals) -> Graph:
         at={hook: _units(totals, hook) for hook in totals.at},
         _positions=_nodes(totals, "positions", position_axes) if position_axes else None,
         _flows=totals.result("flows")[0] if position_axes else None,
-        _axes=(columns, *position_axes),
-        _extras={"standard_error": edge_errors},
+        axes=(columns, *position_axes),
+        extras={"standard_error": edge_errors},
         _wiring=totals.wiring,
         _d_model=task.view.d_model,
         **_common_fields(task),
