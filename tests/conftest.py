@@ -7,7 +7,7 @@ import threading
 import pytest
 import stand_in
 import torch
-from models import GPUS, HOSTS
+from models import GPUS, HOSTS, InFloat64
 
 import tl_circuits as tlc
 
@@ -70,6 +70,12 @@ def second_device(request):
 def device(request):
     """The CPU as well. The stand-in is slow, so plain `pytest` leaves it to test_device.py."""
     return request.param
+
+
+@pytest.fixture
+def in_float64():
+    with InFloat64():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -76,10 +76,31 @@ LONG_ROPE = {
     "short_factor": [1, 1.1, 1.2, 1.3],
     "long_factor": [2, 3, 4, 5],
 }
+SMALL_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
+ROUTED = SMALL_EXPERTS | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 6}
+DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 8,
+}
+GEMMA_4 = {
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "global_head_dim": 8,
+    "vocab_size_per_layer_input": 263,
+    "hidden_size_per_layer_input": 4,
+}
+LLAMA_4 = {"intermediate_size_mlp": 22, "num_local_experts": 3, "no_rope_layers": [1, 0, 1], "attention_chunk_size": 8}
 OTHERS = {
     "BLOOM": ("bloom", {}),
     "Cohere": ("cohere", GROUPED),
+    "DeepSeek V3": ("deepseek_v3", MLP | LATENT | ROUTED | {"num_key_value_heads": 4}),
     "Falcon": ("falcon", {}),
+    "Gemma 4": ("gemma4_text", OWN_HEAD_SIZE | GEMMA_4),
     "GPT-BigCode": ("gpt_bigcode", {"n_inner": 22}),
     "GPT-NeoX, in series": ("gpt_neox", MLP | {"use_parallel_residual": False}),
     "GPT-OSS": ("gpt_oss", OWN_HEAD_SIZE | MIXED_LAYERS | EXPERTS | {"num_local_experts": 3}),
@@ -88,13 +109,24 @@ OTHERS = {
         GROUPED
         | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 2.0},
     ),
+    "LFM2": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 4}),
+    "Llama 4": ("llama4_text", OWN_HEAD_SIZE | LLAMA_4),
     "Llama, with YaRN": ("llama", GROUPED | {"rope_parameters": YARN}),
     "Mamba": ("mamba", {}),
+    "Mamba 2": ("mamba2", {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 4, "chunk_size": 8}),
     "Mixtral": ("mixtral", GROUPED | EXPERTS | {"num_local_experts": 3}),
     "OLMo": ("olmo", GROUPED),
     "OLMo 2": ("olmo2", GROUPED),
+    "OLMo 3": ("olmo3", GROUPED | MIXED_LAYERS),
+    "OLMoE": ("olmoe", GROUPED | EXPERTS | {"num_experts": 4}),
     "OPT-350m": ("opt", {"ffn_dim": 22, "word_embed_proj_dim": 16, "do_layer_norm_before": False}),
     "Phi-3, with LongRoPE": ("phi3", MLP | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 24}),
+    "Qwen3-MoE": ("qwen3_moe", OWN_HEAD_SIZE | SMALL_EXPERTS | {"num_experts": 4}),
+    "Qwen3-Next": (
+        "qwen3_next",
+        GROUPED | DELTA_NET | SMALL_EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 12},
+    ),
+    "Qwen3.5": ("qwen3_5_text", GROUPED | DELTA_NET),
     "SmolLM3": ("smollm3", GROUPED | {"no_rope_layers": [1, 0, 1]}),
     "StableLM": ("stablelm", GROUPED),
     "StarCoder2": ("starcoder2", GROUPED | {"sliding_window": WINDOW}),

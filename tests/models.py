@@ -8,6 +8,7 @@ from unittest.mock import patch
 import huggingface_hub
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tl_circuits.inputs.task import Task
 
@@ -111,6 +112,17 @@ def rows_in_a_pass(n_rows):
             return pieces(task, 1, **options)
 
     return patch.object(Task, "pieces", few_at_a_time)
+
+
+class InFloat64(TorchFunctionMode):
+    """Many models round to float32 in their norms and softmaxes, whatever their own precision. This stops them."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
 
 
 def n_hooks(model):
@@ -235,3 +247,10 @@ def sums():
     """Text in which a token depends on both of the two before it, so that a head's skip-trigrams have bugs."""
     first, second = torch.randint(1, 9, (2, 1000), generator=torch.Generator().manual_seed(0))
     return torch.stack([first, 8 + second, 29 + (first + second) % 8, torch.zeros_like(first)], dim=1).flatten()
+
+
+def induction_pairs(n_pairs):
+    """`a b c d a` gives `b`. The corrupt twin has another token in place of `b`."""
+    drawn = torch.rand(n_pairs, 23, generator=torch.Generator().manual_seed(0)).argsort(1)[:, :5] + 1
+    clean, corrupt = (torch.nn.functional.pad(drawn[:, [0, second, 2, 3, 0]], (1, 0)) for second in (1, 4))
+    return clean, corrupt, drawn[:, 1]

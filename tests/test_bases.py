@@ -175,21 +175,21 @@ def test_a_sweep_prints_its_largest_changes_of_either_sign():
         assert sources.top(1, by=by)["value"][0] == expected
 
 
-def test_weighted_attention_shows_the_real_weight_too():
+def test_attention_is_the_pattern_and_the_weighted_figure_has_its_own_name():
     model = random_model()
     tokens = random_tokens(model)
     result, real = tlc.attention(model, tokens, heads="L1H2"), model.run_with_cache(tokens)[1]["pattern", 1][:, 2]
     for rows in (result.df, result.top()):
         close(
-            torch.tensor(rows["real_attention"]),
+            torch.tensor(rows["attention"]),
             real[tuple(rows[c].tolist() for c in ("batch", "destination", "source"))],
         )
-    assert result.df["attention"].max() == 1 and "scaled_attention real_attention" in repr(result)
-    assert "real_attention" not in tlc.attention(model, tokens, weighted=False).df
+    assert result.df["weighted_attention"].max() == 1
+    assert "weighted_attention" not in tlc.attention(model, tokens, weighted=False).df
 
 
 def test_each_mean_ablation_says_what_it_averaged_over(mini_2l):
-    assert "averaged over random repeated tokens" in repr(tlc.ablate(mini_2l, "L0H1"))
+    assert "averaged over the input" in repr(tlc.ablate(mini_2l, "L0H1"))
     assert "averaged over the reference" in repr(tlc.ablate_edge(mini_2l, "L0H1", "L1H0", "K", reference="a b"))
     assert "averaged" not in repr(tlc.ablate(mini_2l, "L0H1", mode="zero"))
     assert "mean over: the input" in repr(tlc.ablation_sweep(mini_2l, "a b c", heads="L0H1"))

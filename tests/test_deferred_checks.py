@@ -19,11 +19,11 @@ def test_a_sweep_of_edges_is_refused_whichever_pass_is_edited(first_bad_pass, n_
     finished = []
     model.add_hook("blocks.1.hook_resid_post", lambda x, hook: finished.append(True))
     model.add_hook("blocks.1.ln1.hook_normalized", lambda x, hook: x / 2 if len(finished) >= first_bad_pass else x)
-    with pytest.raises(tlc.CircuitsError, match="Q input of layer 1 differs"):
+    with pytest.raises(tlc.CircuitsError, match="layer 1's query differs"):
         tlc.ablation_sweep(model, tokens, mode="zero", target="L1H0", kind="Q")
     assert len(finished) == n_passes
     # The user's own passes are again checked at once.
-    with tlc.ablate_edge(model, "L0H0", "L1H0", "Q"), pytest.raises(tlc.CircuitsError, match="Q input"):
+    with tlc.ablate_edge(model, "L0H0", "L1H0", "Q"), pytest.raises(tlc.CircuitsError, match="query differs"):
         model(tokens)
 
 

@@ -122,7 +122,7 @@ def test_a_hook_on_the_readers_norm_is_refused_and_leaves_nothing_behind(host):
     tokens = random_tokens(model)
     clean, count = model(tokens), n_hooks(model)
     halving = ("blocks.1.ln1.hook_normalized", lambda x, hook: x / 2)
-    with pytest.raises(tlc.CircuitsError, match=r"Q input of layer 1 differs .* by \d+%"):
+    with pytest.raises(tlc.CircuitsError, match=r"layer 1's query differs .* by \d+%"):
         model.run_with_hooks(tokens, fwd_hooks=[halving, *tlc.ablate_edge(model, "L0H1", "L1H3", "Q").hooks])
     assert n_hooks(model) == count and torch.equal(model(tokens), clean)
 
@@ -293,7 +293,7 @@ def test_threads_share_a_model():
         (lambda m: tlc.ablate_edge(m, "L0H0", "MLP1", "K"), "Leave kind out"),
         (lambda m: tlc.ablate_edge(m, "MLP1", "L1H0", "K"), "MLP1 cannot feed L1H0"),
         (lambda m: tlc.ablate_edge(m, "L0H0", "embed"), "reads nothing"),
-        (lambda m: tlc.ablate_except(m, ["L0H0"], reference=[1, 2]), "An edge is"),
+        (lambda m: tlc.ablate_except(m, ["L0H0", ("embed", "MLP0")], reference=[1, 2]), "both edges and nodes"),
         (lambda m: tlc.ablate_except(m, [("L1H0", "MLP0", None)], reference=[1, 2]), "cannot feed"),
         (lambda m: tlc.ablate_except(m, [], reference=None), "needs reference"),
     ],

@@ -21,7 +21,7 @@ def run(host):
 
 
 def logit_of(every, x):
-    return (x / every.final_scale @ every.d.raw_U)[..., 5]
+    return (x / every.final_scale @ every.d.U)[..., 5]
 
 
 def test_each_term_is_its_path_and_the_remainder_is_the_rest(run):
@@ -34,7 +34,7 @@ def test_each_term_is_its_path_and_the_remainder_is_the_rest(run):
             label = " -> ".join(filter(None, [source, *(f"L{a}H{b}" for a, b in path)])) or "direct"
             expected[label] = logit_of(every, every.carry(path, x))
             deeper = deeper + expected[label] * (len(path) > 1)
-    assert set(result.labels) == {*expected, "bias"}
+    assert set(result.labels) == {*expected, "bias", "offset"}
     close(torch.stack([result[label] for label in expected]), torch.stack(list(expected.values())))
     close(result.tensor.sum(0), model(tokens)[..., 5], host_precision(model))
     close(tlc.expand_logits(model, tokens, target=5, max_order=1)["remainder"], deeper)
@@ -53,7 +53,7 @@ def test_by_head_is_each_nodes_direct_effect(run, max_order):
     close(result.tensor.sum(0), model(tokens)[..., 5], host_precision(model))
     differ(result["L2H1"], tlc.expand_logits(model, tokens, target=5)["L2H1"])
     stream = every.cache["resid_pre", 2]
-    moved = stream / every.d.scale(stream) @ every.d.OV((2, 1)) @ every.d.raw_U[:, 5]
+    moved = stream / every.d.scale(stream) @ every.d.OV((2, 1)) @ every.d.U[:, 5]
     by_source = every.cache["pattern", 2][:, 1] * moved[:, None] / every.final_scale
     close(tlc.term_sources(model, tokens, "* -> L2H1", target=5).tensor.nan_to_num(), by_source)
 

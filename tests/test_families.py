@@ -8,7 +8,7 @@ import pytest
 import torch
 from by_hand import _FINAL_NORM, _FIRST_NORM, _MLP_NORM, ByHand, find
 from families import FAMILIES, OTHERS, WINDOW, bridge, hooked, plain
-from models import MAJOR, close, differ
+from models import MAJOR, close, differ, sums
 
 import tl_circuits as tlc
 from tl_circuits.model.support import read
@@ -23,7 +23,6 @@ FORMS = {
 }
 TOKENS, OTHER = torch.randint(1, 257, (2, 2, 2 * WINDOW + 3), generator=torch.Generator().manual_seed(0))
 ANSWER = {"target": [7, 8], "versus": 9}
-TEXT = torch.randint(1, 12, (1500,), generator=torch.Generator().manual_seed(0))
 EDGES = [
     *(((0, 1), (2, 3), kind) for kind in "QKV"),
     ("embed", (0, 0), "K"),
@@ -77,11 +76,11 @@ def answer(log_probabilities):
 
 def check_blocks(model, family):
     view, real = read(model, "qk", "ov", "embed", "unembed", "neurons"), plain(family)(TOKENS, output_attentions=True)
-    stream = view.embed(TOKENS)
+    streams = model.run_with_cache(TOKENS, names_filter=lambda name: "hook_resid_p" in name)[1]
+    close(view.embed(TOKENS), streams["resid_pre", 0], 1e-4)
     for layer in range(3):
-        close(view.attention(layer).pattern(stream), real.attentions[layer], 1e-4)
-        stream = view.block(layer)(stream)
-    close(view.unembedding.of_stream(stream).log_softmax(-1), real.logits.log_softmax(-1), 1e-4)
+        close(view.attention(layer).pattern(streams["resid_pre", layer]), real.attentions[layer], 1e-4)
+    close(view.unembedding.of_stream(streams["resid_post", 2]).log_softmax(-1), real.logits.log_softmax(-1), 1e-4)
     shown = tlc.attention(model, TOKENS, weighted=False).tensor.nan_to_num()
     close(shown, torch.cat(real.attentions, 1), 1e-4)
 
@@ -170,7 +169,7 @@ def test_each_family_in_bfloat16(family):
         with tlc.ablate_edge(half, "MLP0", "L2H3", kind, mode="resample", reference=OTHER, freeze_scale=False):
             cut = log_p(half)
         assert (cut - log_p(half) - expected).norm() < min(2 * rounding, expected.norm() / 2)
-    assert tlc.attention(half, TOKENS).tensor.nan_to_num().amax() == 1
+    assert tlc.attention(half, TOKENS).weighted.nan_to_num().amax() == 1
     close(
         tlc.expand_logits(half, TOKENS, target=7).tensor.sum(0),
         tlc.expand_logits(widened, TOKENS, target=7).tensor.sum(0),
@@ -187,8 +186,11 @@ def test_the_studies_run_on_each_family(family):
     probe = tlc.repeated_tokens(model)
     losses = -ByHand(family).run(probe)[0][:, :-1].gather(2, probe[:, 1:, None])[:, 5:]
     assert found.heads and found.ablations.tensor[0].item() == pytest.approx(losses.mean().item(), abs=1e-4)
-    assert ((tlc.table_fidelity(model, probe).tensor - 0.5).abs() <= 0.5).all()
-    assert tlc.skip_trigram_bugs(model, TEXT, n_sources=3).tensor.isfinite().all()
+    processed = bridge(family, compatible=True)
+    processed.cfg.n_ctx = 9
+    close(*(tlc.table_fidelity(each, probe).tensor for each in (model, processed)), 2e-3)
+    bugs = [tlc.skip_trigram_bugs(each, sums(), sources=range(1, 9), k=20, window=1) for each in (model, processed)]
+    assert bugs[0].cost == pytest.approx(bugs[1].cost, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -208,22 +210,24 @@ def test_a_result_says_what_it_leaves_out(family, named):
 
 GROUPS = {
     "Weights": lambda model, family: (
-        check_blocks(model, family) if family not in EXPERTS else weight_answers(family, "raw")
+        check_blocks(model, family) if family not in WITH_EXPERTS else weight_answers(family, "raw")
     ),
     "Edges": lambda model, family: check_all_edges(model),
     "Expansions": lambda model, family: close(
         tlc.expand_logits(model, TOKENS, target=7).tensor.sum(0), model(TOKENS)[..., 7], 1e-4
     ),
-    "`trace`": lambda model, family: check_total(model),
+    "`trace`": lambda model, family: check_total(model, family),
     "Nodes": lambda model, family: check_nodes(model),
 }
-EXPERTS = ("GPT-OSS", "Mixtral")
+WITH_EXPERTS = ("DeepSeek V3", "GPT-OSS", "Llama 4", "Mixtral", "OLMoE", "Qwen3-MoE", "Qwen3-Next")
 
 
 def check_all_edges(model):
     with tlc.ablate_except(model, [], reference=OTHER):
         ablated = log_p(model)
     close(ablated, log_p(model, OTHER), 1e-4)
+    if "L0H1" not in map(str, read(model).wiring.writers):
+        return
     # With all else at the reference, one whole route carries the input as a hook on its last node would.
     kept = [("embed", "L0H1", kind) for kind in "QKV"] + [("L0H1", "logits", None)]
     with tlc.ablate_except(model, kept, reference=OTHER):
@@ -232,24 +236,43 @@ def check_all_edges(model):
         close(ablated, log_p(model, OTHER), 1e-4)
 
 
-def check_total(model):
-    edges = tlc.trace(model, TOKENS, OTHER, **ANSWER, n_paths=0).df
-    total = float(answer(log_p(model)) - answer(log_p(model, OTHER)))
-    assert edges.query("source == 'embed'")["effect"].sum() == pytest.approx(total, abs=1e-4)
+def check_total(model, family):
+    graph = tlc.trace(model, TOKENS, OTHER, **ANSWER, n_paths=0)
+    total = float(answer(plain(family)(TOKENS).logits) - answer(plain(family)(OTHER).logits))
+    assert [graph.total, graph.nodes.tensor[0].item()] == pytest.approx([total, total], abs=1e-4)
+    if len(graph.df):
+        sent, received = (graph.df.groupby(end)["effect"].sum() for end in ("source", "target"))
+        assert [sent.pop("embed"), received.pop("logits")] == pytest.approx([total, total], abs=1e-4)
+        assert dict(sent) == pytest.approx(dict(received), abs=1e-4)
 
 
 def check_nodes(model):
-    effect, other = (
-        tlc.patch(model, TOKENS, OTHER, **ANSWER, nodes="L1H2").tensor[0],
-        model.run_with_cache(OTHER, names_filter="blocks.1.attn.hook_z")[1],
-    )
+    """A layer whose heads can't be read is one node."""
+    has_heads = "L1H2" in map(str, read(model).wiring.writers)
+    node, name = ("L1H2", "blocks.1.attn.hook_z") if has_heads else ("ATTN1", "blocks.1.mixer.hook_out")
+    effect, other = tlc.patch(model, TOKENS, OTHER, **ANSWER, nodes=node).tensor[0], model.run_with_cache(OTHER)[1]
 
-    def put(z, hook):
-        z[:, :, 2] = other["z", 1][:, :, 2]
+    def put(x, hook):
+        place = (..., 2, slice(None)) if has_heads else ...
+        x[place] = other[name][place]
 
     with torch.no_grad():
-        patched = model.run_with_hooks(TOKENS, fwd_hooks=[("blocks.1.attn.hook_z", put)])
+        patched = model.run_with_hooks(TOKENS, fwd_hooks=[(name, put)])
     close(effect, answer(log_p(model)) - answer(patched), 1e-4)
+
+
+@pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
+@pytest.mark.parametrize("family", cases(OTHERS, quick=["Mixtral"]))
+def test_for_near_twins_each_node_gets_what_patching_it_gives(family, in_float64):
+    model, clean = bridge(family, torch.float64), TOKENS[:1, :7]
+    near = clean.where(torch.arange(7) != 3, 260)
+    with torch.no_grad():
+        for table in model.modules():  # Some models look each token up more than once.
+            if isinstance(table, torch.nn.Embedding) and len(table.weight) == 263:
+                table.weight[260] = table.weight[clean[0, 3]] + 1e-5 * table.weight[261]
+    real = tlc.patch(model, clean, near, target=7).df.set_index("node")["effect"]
+    traced = tlc.trace(model, clean, near, target=7, n_paths=0).nodes.df.set_index("node")["effect"][real.index]
+    assert (traced - real).abs().max() < 1e-3 * real.abs().max()
 
 
 def documented():
@@ -286,13 +309,13 @@ def test_a_run_is_checked_at_its_own_length():
     assert tlc.expand_attention(model, TOKENS, "L1H0").tensor.isfinite().any()
     for analysis in (
         lambda: tlc.expand_attention(model, long, "L1H0"),
-        lambda: tlc.trace(model, long, long.flip(0), target=3),
         lambda: tlc.position_preferences(model, length=40),
     ):
         with pytest.raises(tlc.CircuitsError, match=r"layer \d.* differs from what the weights predict, by \d+%"):
             analysis()
-    patched = tlc.patch(model, long, long.flip(0), target=3, nodes="embed")
-    close(patched.tensor[0], (model(long) - model(long.flip(0)))[0, -1, 3], 1e-4)
+    change = (log_p(model, long[None]) - log_p(model, long.flip(0)[None]))[0, -1, 3]
+    close(tlc.patch(model, long, long.flip(0), target=3, nodes="embed").tensor[0], change, 1e-4)
+    close(tlc.trace(model, long, long.flip(0), target=3, n_paths=0).nodes.tensor[0], change, 1e-4)
     assert tlc.composition(model, "K").tensor.isfinite().any()
 
 

@@ -188,7 +188,7 @@ def test_the_maps_and_the_ranking():
         ({}, "Say what to measure"),
         ({"target": 3, "metric": last_logit}, "Say what to measure"),
         ({"target": [3, 4]}, "one for each of the 3 rows"),
-        ({"metric": "loss"}, "metric is a function"),
+        ({"metric": "loss"}, "or a function"),
         ({"metric": lambda logits, tokens: None}, "returned NoneType"),
         ({"metric": lambda logits, tokens: logits[:, -1, 0] * torch.nan}, "NaN"),
         ({"target": 3, "corrupt": CORRUPT[::-1]}, "Row 0 has 12 tokens in clean and 10 in corrupt"),

@@ -107,22 +107,22 @@ def test_each_term_is_its_path():
     model = random_model(3)
     tokens = random_tokens(model)
     every, result = Enumerated(model, tokens), tlc.expand_logits(model, tokens)
-    assert len(result.labels) == 5**3 + 1
+    assert len(result.labels) == 5**3 + 2
     for label, path in (
         ("direct", []),
         ("L1H2", [(1, 2)]),
         ("L0H3 -> L2H1", [(0, 3), (2, 1)]),
         ("L0H0 -> L1H1 -> L2H2", [(0, 0), (1, 1), (2, 2)]),
     ):
-        logits = every.carry(path, every.cache["resid_pre", 0]) / every.final_scale @ every.d.raw_U
+        logits = every.carry(path, every.cache["resid_pre", 0]) / every.final_scale @ every.d.U
         close(result[label], logits[:, :-1].gather(-1, tokens[:, 1:, None])[..., 0])
         close(tlc.term_sources(model, tokens, label).tensor.nansum(-1), result[label])
     by_order, by_layer, short = result.by("order"), result.by("layer"), tlc.expand_logits(model, tokens, max_order=1)
-    assert by_order.labels == ["order 0", "order 1", "order 2", "order 3", "bias"]
-    assert by_layer.labels == ["direct", "layer 0", "layer 1", "layer 2", "bias"]
+    assert by_order.labels == ["order 0", "order 1", "order 2", "order 3", "bias", "offset"]
+    assert by_layer.labels == ["direct", "layer 0", "layer 1", "layer 2", "bias", "offset"]
     close(by_layer["layer 0"], sum(result[f"L0H{head}"] for head in range(4)))
     close(short["remainder"], by_order["order 2"] + by_order["order 3"])
-    assert result.top(1)["term"][0] == result.labels[result.tensor.square().sum((1, 2)).argmax()]
+    assert result.top(1)["term"][0] == result.labels[result.tensor[:-1].square().sum((1, 2)).argmax()]
 
 
 def test_chosen_tokens_and_differences():
@@ -145,7 +145,7 @@ def test_shortformer_positions_reach_no_value_path():
     close(terms["(position, position)"][0].nan_to_num(), expected.tril())
     assert terms.by("key").labels == ["token", "position", "L0H0", "L0H1", "L0H2", "L0H3", "bias"]
     direct = tlc.expand_logits(model, tokens)["direct"] * Enumerated(model, tokens).final_scale[:, :-1, 0]
-    close(direct, (d.plain @ d.raw_U)[tokens[:, :-1], tokens[:, 1:]])
+    close(direct, (d.plain @ d.U)[tokens[:, :-1], tokens[:, 1:]])
 
 
 @pytest.mark.contract
@@ -195,7 +195,7 @@ def test_virtual_and_weighted_attention():
     stream = cache["resid_pre", 1]
     weighted = b * (stream / d.scale(stream) @ d.OV((1, 2))).norm(dim=-1)[:, None]
     close(
-        tlc.attention(model, tokens, heads=(1, 2)).tensor[:, 0].nan_to_num(),
+        tlc.attention(model, tokens, heads=(1, 2)).weighted[:, 0].nan_to_num(),
         weighted / weighted.amax((1, 2), keepdim=True),
     )
 
@@ -233,9 +233,8 @@ def test_a_cache_stands_in_for_the_run(host, analysis):
     before = {name: value.clone() for name, value in cache.items()}
     model.add_hook("hook_embed", lambda x, hook: calls.append(1))
     close(analysis(model, tokens, cache=cache).tensor, expected)
-    assert (
-        not calls and before.keys() == cache.keys() and all(torch.equal(before[name], cache[name]) for name in before)
-    )
+    assert len(calls) == (3 if analysis is RUN_ANALYSES[4] else 0)  # That one cuts each kind of edge in a real run.
+    assert before.keys() == cache.keys() and all(torch.equal(before[name], cache[name]) for name in before)
     with pytest.raises(tlc.CircuitsError, match="other tokens"):
         analysis(model, tokens.flip(0), cache=cache)
 
@@ -275,9 +274,9 @@ def test_padding_counts_nowhere(mini_2l):
     both = tlc.expand_logits(mini_2l, texts)
     close(both.tensor[:, 1, : lengths[1]], tlc.expand_logits(mini_2l, texts[1]).tensor[:, 0], 1e-4)
     assert both.tensor[:, 1, lengths[1] :].isnan().all() and len(both.df) == len(both.labels) * sum(lengths)
-    z = torch.cat([mini_2l.run_with_cache(text)[1]["z", 0][0, :, 0] for text in texts])
+    z = torch.cat([mini_2l.run_with_cache(text)[1]["z", 0][0, 1:, 0] for text in texts])
     with tlc.ablate(mini_2l, "L0H0", reference=texts):
-        close(mini_2l.run_with_cache("x")[1]["z", 0][0, 0, 0], z.mean(0), 1e-5)
+        close(mini_2l.run_with_cache("x")[1]["z", 0][0, 1, 0], z.mean(0), 1e-5)
 
 
 def test_what_would_not_add_up_is_refused():
@@ -292,7 +291,7 @@ def test_what_would_not_add_up_is_refused():
     for analysis in RUN_ANALYSES[:3] + RUN_ANALYSES[5:]:
         assert analysis(with_mlps, tokens).tensor.isfinite().any()
     deep = random_model(6)
-    with pytest.raises(tlc.CircuitsError, match="15,626 terms.*max_order"):
+    with pytest.raises(tlc.CircuitsError, match="15,627 terms.*max_order"):
         tlc.expand_logits(deep, tokens, max_order=6)
     assert tlc.expand_logits(deep, tokens).conventions == {"max_order": 4}
     close(tlc.expand_logits(deep, tokens, max_order=2).tensor.sum(0), own_logits(deep, tokens))

@@ -151,13 +151,12 @@ def test_effects_are_conserved_for_any_metric(options, metric):
 
 @pytest.mark.skipif(MAJOR < 3, reason="it needs a bridge")
 @pytest.mark.parametrize("family", ["GPT-2", "Pythia", "Qwen3", "Gemma 2", "Gemma 3", "Phi-3, with grouped queries"])
-def test_for_near_inputs_each_effect_tends_to_real_patching(family):
-    """Most of these round to float32 in their norms, so the inputs can be no nearer than this."""
+def test_for_near_inputs_each_effect_tends_to_real_patching(family, in_float64):
     from families import bridge
 
     model, clean = bridge(family, torch.float64), torch.tensor([[0, 5, 9, 11, 7, 30, 2, 8]])
     with torch.no_grad():
-        model.W_E[40], model.W_E[41] = model.W_E[11] + 1e-3 * model.W_E[50], model.W_E[2] + 1e-3 * model.W_E[51]
+        model.W_E[40], model.W_E[41] = model.W_E[11] + 1e-6 * model.W_E[50], model.W_E[2] + 1e-6 * model.W_E[51]
     near, answer = torch.tensor([[0, 5, 9, 40, 7, 30, 41, 8]]), {"target": 3, "versus": 4}
     for corrupt, compare in ((near, close), (near + 1, differ)):
         graph = tlc.trace(model, clean, corrupt, **answer, by_position=True, n_paths=0)
@@ -170,7 +169,7 @@ def test_for_near_inputs_each_effect_tends_to_real_patching(family):
             compare(
                 torch.tensor(ours["effect"].to_numpy()[: real.numel()]) / real.abs().max(),
                 real.flatten() / real.abs().max(),
-                5e-3,
+                1e-4,
             )
 
 

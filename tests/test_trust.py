@@ -46,25 +46,26 @@ def test_a_check_does_not_outlive_a_lora_adapter_that_was_off(switch):
     turn(True)
     with pytest.raises(tlc.CircuitsError, match=r"layer 1's value differs .* by [\d.]+%.*LoRA adapter"):
         tlc.composition(model, "V")
-    with cut, pytest.raises(tlc.CircuitsError, match="V input of layer 1 differs"):
+    with cut, pytest.raises(tlc.CircuitsError, match="layer 1's value differs"):
         model(torch.arange(9)[None])
     turn(False)
     close(tlc.composition(model, "V").tensor, base)
 
 
 @needs_bridge
-def test_a_lora_adapter_on_an_mlp_stops_only_trace():
+def test_a_lora_adapter_on_an_mlp_stops_nothing():
     model, tokens = with_lora("down_proj")[0], torch.arange(1, 9)[None]
     close(tlc.expand_logits(model, tokens, target=3).tensor.sum(0), model(tokens)[..., 3], 1e-4)
     assert tlc.bigrams(model).tensor.isfinite().all()
-    with pytest.raises(tlc.CircuitsError, match="LoRA"):
-        tlc.trace(model, tokens, tokens.flip(1), target=3)
+    edges = tlc.trace(model, tokens, tokens.flip(1), target=3, versus=4, n_paths=0).df
+    change = (model(tokens) - model(tokens.flip(1)))[0, -1]
+    close(edges.query("source == 'embed'")["effect"].sum(), change[3] - change[4], 1e-4)
 
 
 @pytest.mark.contract
 def test_an_unchanged_model_is_checked_once(host, monkeypatch):
-    model, probes, find_faults = random_model(host=host), [], support.find_faults
-    monkeypatch.setattr(support, "find_faults", lambda *args: probes.append(1) or find_faults(*args))
+    model, probes, probe_model = random_model(host=host), [], support.probe_model
+    monkeypatch.setattr(support, "probe_model", lambda *args: probes.append(1) or probe_model(*args))
     for batch in (1, 3):
         tlc.composition(model, "K"), tlc.expand_logits(model, random_tokens(model, batch))
         with tlc.ablate(model, "L0H0"):
@@ -219,13 +220,13 @@ def test_a_pytorch_hook_that_a_short_probe_cannot_see_is_felt():
 def test_weighted_attention_feels_a_hook_on_the_values():
     model = random_model()
     tokens = random_tokens(model)
-    bare = tlc.attention(model, tokens, heads="L1H0").tensor
+    bare = tlc.attention(model, tokens, heads="L1H0").weighted
 
     def silence(v, hook):
         v[:, 3] = v[:, 2]
 
     model.add_hook("blocks.1.attn.hook_v", silence)
-    hooked, pattern = tlc.attention(model, tokens, heads="L1H0").tensor, model.run_with_cache(tokens)[1]["pattern", 1]
+    hooked, pattern = tlc.attention(model, tokens, heads="L1H0").weighted, model.run_with_cache(tokens)[1]["pattern", 1]
     close(*(hooked[:, 0, -1, source] / pattern[:, 0, -1, source] for source in (2, 3)))
     differ(hooked, bare)
     with pytest.raises(tlc.CircuitsError, match="layer 1's value differs"):

@@ -55,22 +55,22 @@ class ReaderInputs:
 
     def normed_shifts(self, readers: slice, norm: Norm, stream: Stream) -> ByReader:
         """What to add to each of these readers' inputs, after their norm. They are all at one depth."""
-        weights = self._weights(readers, stream.shape[1])
-        seen = stream + self._shifts(weights, readers)
-        unfrozen = {change: mask for change, mask in weights.items() if not change.freeze_scale}
-        if len(unfrozen) == len(weights):
+        changes, length = list(self._moves), stream.shape[1]
+        seen = stream + self._shifts(self._weights(changes, readers, length), readers)
+        unfrozen = [change for change in changes if not change.freeze_scale]
+        if unfrozen == changes:
             return norm(seen) - norm(stream)
-        scale = norm.scale(stream + self._shifts(unfrozen, readers))
+        scale = norm.scale(stream + self._shifts(self._weights(unfrozen, readers, length), readers))
         return norm.linear(seen / scale - stream / norm.scale(stream))
 
-    def _weights(self, readers: slice, length: int) -> dict[EdgeChange, Weights]:
+    def _weights(self, changes: list[EdgeChange], readers: slice, length: int) -> dict[EdgeChange, Weights]:
         """Each change's mask, less what newer changes have claimed."""
         weights: dict[EdgeChange, Weights] = {}
         unclaimed: Tensor | float = 1.0
-        for change in sorted(self._moves, key=lambda change: -change.serial):
+        for change in sorted(changes, key=lambda change: -change.serial):
             mask, covered = mask_of(change, length)[..., readers], self._covered[change]
             weights[change] = mask * unclaimed
-            if len(weights) < len(self._moves):
+            if len(weights) < len(changes):
                 unclaimed = unclaimed * (1 - (mask if covered is None else mask * covered[..., None, None]))
         return weights
 

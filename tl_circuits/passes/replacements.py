@@ -188,8 +188,6 @@ class ForAnyPass:
         if known is None or known[0] is not layout.prompts:
             if isinstance(self._positions, tuple) and not layout.has_ids:
                 raise CircuitsError("This pass does not begin from tokens, so text can't name its positions.")
-            self._covered = known = (
-                layout.prompts,
-                position_mask(self._positions, layout.prompts, self._view.vocabulary),
-            )
+            mask = position_mask(self._positions, layout.prompts, self._view.vocabulary)
+            self._covered = known = layout.prompts, mask
         return known[1]
