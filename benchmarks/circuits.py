@@ -1,4 +1,4 @@
-"""Patching, tracing and finding circuits, beside TransformerLens 4. Each peer's answer is checked against ours."""
+"""Patching and tracing, beside TransformerLens 4. Each peer's answer is checked against ours."""
 
 from argparse import Namespace
 from functools import partial
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 from harness import compared, main, measure, race, ratio
-from tasks import FULL_SIZE, PUBLISHED_HEADS, agreement, indirect_object
+from tasks import FULL_SIZE, PUBLISHED_HEADS, indirect_object
 from torch import Tensor
 from transformer_lens import patching
 from transformer_lens.tools.analysis import attribution_patching
@@ -126,30 +126,6 @@ def agreement_with_patching(options: Namespace) -> dict[str, Any]:
     }
 
 
-def _circuit(model: Any, task: Any, device: str) -> str:
-    found = measure(lambda: tlc.find_circuit(model, task[0], task[1], **task[2]), device)
-    circuit = found.value
-    share = f"{circuit.faithfulness:.2f} ± {circuit.standard_error:.2f}, control {circuit.control:.2f}"
-    return f"{circuit.title}: {share}; heads {circuit.heads[:4]}; {found}"
-
-
-def find_circuit(options: Namespace) -> dict[str, Any]:
-    model = tlc.load("gpt2", device=options.device)
-    return {f"prompts {seed}": _circuit(model, indirect_object(32, seed), options.device) for seed in range(6, 9)}
-
-
-def other_circuits(options: Namespace) -> dict[str, Any]:
-    found = {}
-    for name, tasks in (
-        ("gpt2", [agreement]),
-        ("EleutherAI/pythia-70m", [agreement, indirect_object]),
-        (SMOL, [agreement, indirect_object]),
-    ):
-        model = tlc.load(name, device=options.device)
-        found |= {f"{name}, {task.__name__}": _circuit(model, task(16), options.device) for task in tasks}
-    return found
-
-
 def checks(options: Namespace) -> dict[str, Any]:
     """The check that the model is unchanged, beside the two quickest calls that make it."""
     model, found = gpt2(options), {}
@@ -165,4 +141,4 @@ def checks(options: Namespace) -> dict[str, Any]:
 
 if __name__ == "__main__":
     speed = patch_heads, patch_positions, many_prompts, trace, trace_growth, memory, checks
-    main({case.__name__: case for case in (*speed, agreement_with_patching, find_circuit, other_circuits)}, __doc__)
+    main({case.__name__: case for case in (*speed, agreement_with_patching)}, __doc__)

@@ -101,6 +101,7 @@ def main(cases: dict[str, Case], description: str | None) -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--random-weights", action="store_true", help="GPT-2's shape, with no download")
     parser.add_argument("--layers", type=int, default=32, help="of the model shaped like a 7B one")
+    parser.add_argument("--pairs", help="a CSV of indirect-object pairs, in the form of MIB's")
     parser.add_argument("--here", action="store_true", help="run every case in this process")
     options = parser.parse_args()
     if unknown := set(options.cases) - cases.keys():

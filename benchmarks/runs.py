@@ -31,7 +31,7 @@ def sweep(options: Namespace) -> dict[str, Any]:
             for head in range(12):
 
                 def ablate(z: Tensor, hook: Any, layer: int = layer, head: int = head) -> None:
-                    z[:, :, head] = cache["z", layer][:, :, head].mean((0, 1))
+                    z[:, 1:, head] = cache["z", layer][:, 1:, head].mean((0, 1))  # Every row has the same start.
 
                 hooks = [(f"blocks.{layer}.attn.hook_z", ablate)]
                 each = model.run_with_hooks(tokens, fwd_hooks=hooks, return_type="loss", loss_per_token=True)

@@ -4,6 +4,8 @@ import os
 import random
 from typing import Any
 
+import pandas as pd
+
 Task = tuple[list[str], list[str], dict[str, Any]]
 
 # Cases with a slow peer use small inputs, so that three runs of each take minutes. `FULL_SIZE=1` takes about 45.
@@ -15,7 +17,44 @@ NAMES = [
 ]
 PLACES = ["store", "park", "school", "office", "garden", "station"]
 THINGS = ["drink", "book", "ball", "ring", "bag", "key"]
-NOUNS = ["key", "car", "book", "road", "farm", "song", "door", "boat", "girl", "bird", "game", "plan"]
+NOUNS = [
+    *(
+        "key",
+        "car",
+        "book",
+        "road",
+        "farm",
+        "song",
+        "door",
+        "boat",
+        "girl",
+        "bird",
+        "game",
+        "plan",
+        "dog",
+        "tree",
+        "wall",
+        "lamp",
+    ),
+    *(
+        "boy",
+        "cat",
+        "ship",
+        "desk",
+        "shop",
+        "sign",
+        "tool",
+        "room",
+        "horse",
+        "chair",
+        "house",
+        "train",
+        "plant",
+        "guard",
+        "stone",
+        "table",
+    ),
+]
 
 # The indirect-object circuit of Wang et al., "Interpretability in the Wild" (2022).
 PUBLISHED_HEADS = [
@@ -43,7 +82,15 @@ def indirect_object(n_pairs: int, seed: int = 0) -> Task:
 def agreement(n_pairs: int, seed: int = 0) -> Task:
     """ "The keys near the store" are, where "The key near the store" is."""
     draw = random.Random(seed)
-    parts = [(draw.choice(NOUNS), draw.choice(["near", "behind", "by"]), draw.choice(PLACES)) for _ in range(n_pairs)]
+    nouns = draw.sample(NOUNS, n_pairs)  # No noun comes twice, so held-out pairs have new ones.
+    parts = [(noun, draw.choice(["near", "behind", "by"]), draw.choice(PLACES)) for noun in nouns]
     clean = [f"The {noun}s {where} the {place}" for noun, where, place in parts]
     corrupt = [f"The {noun} {where} the {place}" for noun, where, place in parts]
     return clean, corrupt, {"target": " are", "versus": " is"}
+
+
+def pairs_from_csv(path: str, rows: slice) -> dict[str, list[Any]]:
+    """From a file in the form of MIB's `ioi-gpt2.csv`, with its own corruption."""
+    table = pd.read_csv(path)[rows]
+    columns = {"clean": "clean", "corrupt": "corrupted_hard", "target": "correct_idx", "versus": "incorrect_idx"}
+    return {name: table[column].tolist() for name, column in columns.items()}

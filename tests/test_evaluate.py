@@ -9,7 +9,7 @@ from models import MLPS, close, differ, induction_pairs, random_model, random_to
 from slow_model import Cut, SlowModel, graph_of
 
 import tl_circuits as tlc
-from tl_circuits.circuits.search.controls import controls
+from tl_circuits.circuits.search.controls import random_circuits
 from tl_circuits.circuits.search.given import read_circuit
 from tl_circuits.model.support import read
 
@@ -100,7 +100,7 @@ def test_minimality_finds_the_edge_that_is_not_needed():
 def test_the_control_is_connected_and_so_can_score():
     judge = SlowJudge()
     mask = read_circuit(read(judge.model), judge.edges[:25]).mask()
-    for control in controls(mask, seed=0):
+    for control in random_circuits(mask, seed=0):
         assert control.parts.connected(control.kept[0] > 0).sum() == 25
     assert abs(tlc.evaluate(judge.model, judge.edges[:25], *judge.pairs, target=3).control) > 1e-3
 

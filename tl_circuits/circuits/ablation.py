@@ -23,6 +23,7 @@ from tl_circuits.model.anatomy import Site
 from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.hooks import EMBED, Hook, attached, hook_name, suspended
 from tl_circuits.model.library import ActivationCache, Model
+from tl_circuits.model.splices import hook_points
 from tl_circuits.model.support import read, require
 from tl_circuits.model.view import View
 from tl_circuits.passes.changes import Kind, changes_to, node_changes
@@ -57,7 +58,7 @@ class Ablation:
             for replacement in self._replacements:
                 stack.callback(replacement.forget)
             stack.enter_context(uncompiled())
-            stack.enter_context(attached(model.hook_dict, self._hooks, every_thread=True))
+            stack.enter_context(attached(hook_points(model), self._hooks, every_thread=True))
             self._entered.append(stack.pop_all())
         return self
 

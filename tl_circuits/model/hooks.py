@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tl_circuits.core.arithmetic import despite_interrupts
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.model.splices import hook_points, splices
 
 HookFunction = Callable[..., Tensor | None]
 Place = str | nn.Module  # A hook point's name, or a module whose input has no hook point.
@@ -121,7 +122,8 @@ def has_pytorch_hooks(module: nn.Module) -> bool:
 
 def has_hooks(model: nn.Module) -> bool:
     """Whether the user has any hook, TransformerLens's or PyTorch's, on this model or part of one."""
-    return any(vars(module).get("fwd_hooks") or has_pytorch_hooks(module) for module in every_module(model))
+    modules = every_module(model)
+    return any(vars(module).get("fwd_hooks") or has_pytorch_hooks(module) for module in modules) or bool(splices(model))
 
 
 def output_has_hooks(model: Any) -> bool:
@@ -181,7 +183,7 @@ def record(
         return name, note
 
     if wanted:
-        with attached(model.hook_dict, [keeper(name) for name in wanted - {LOGITS}]), suppress(Finished):
+        with attached(hook_points(model), [keeper(name) for name in wanted - {LOGITS}]), suppress(Finished):
             logits = run()
             if LOGITS in wanted:
                 seen[LOGITS] = keep(logits)

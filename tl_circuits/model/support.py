@@ -12,6 +12,7 @@ from tl_circuits.model.fingerprint import Fingerprint
 from tl_circuits.model.hooks import every_module, has_pytorch_hooks
 from tl_circuits.model.library import Model
 from tl_circuits.model.probe import PARTS, Part, probe_model
+from tl_circuits.model.splices import without_splices
 from tl_circuits.model.view import Reading, View
 
 EVERY_PART: tuple[Part, ...] = ("heads", "qk", "ov", "embed", "unembed")
@@ -37,7 +38,7 @@ def _reading(view: View, parts: tuple[Part, ...], length: int) -> Reading:
         attention_only = bool(parts) and set(parts) <= {"qk", "ov"}
         if Fingerprint.of(model, config, attention_only=attention_only).is_part_of(known.fingerprint):
             return replace(known.reading, kept={}) if attention_only else known.reading
-    with borrowed(model):
+    with borrowed(model), without_splices(model):
         reading = probe_model(view, length)
     fingerprint = Fingerprint.of(model, config)
     if known and fingerprint == known.fingerprint:

@@ -31,6 +31,7 @@ from tl_circuits.model.parts.mlp import FeedForward
 from tl_circuits.model.parts.norms import Norm, Stream, centre
 from tl_circuits.model.parts.unembedding import Unembedding
 from tl_circuits.model.provenance import provenance
+from tl_circuits.model.splices import hook_points
 from tl_circuits.model.tokenizer import tokenizer_of
 
 
@@ -127,7 +128,7 @@ class View:
     @cached_property
     def points(self) -> dict[str, Any]:
         """The hook points by name. A bridge makes its list afresh each time that it is asked."""
-        return dict(self.model.hook_dict)
+        return hook_points(self.model)
 
     def _check_is_decoder(self) -> None:
         config = getattr(getattr(self.model, "original_model", None), "config", None)

@@ -98,7 +98,7 @@ class Paired(TorchFunctionMode):
         self.latest_softmax: tuple[Tensor, Pair] | None = None  # Its input, and both runs' log-probabilities.
         self._on_lookup = on_lookup
         self._tape: deque[tuple[str, torch.Size, Any]] = deque()
-        self._running = ""
+        self._running, self._ignores_no_grad = "", False
         self._steps: dict[int, tuple[Tensor, Tensor]] = {}  # Each comparison's answer, and the same as a live number.
 
     @contextmanager
@@ -117,6 +117,14 @@ class Paired(TorchFunctionMode):
             yield
         finally:
             self.n_pauses -= 1
+
+    def despite_no_grad(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Follows the difference even through the parts of this call that turn autograd off."""
+        try:
+            self._ignores_no_grad = True
+            return function(*args)
+        finally:
+            self._ignores_no_grad = False
 
     def twin(self, name: str, shape: torch.Size, make: Callable[[], Any]) -> Any:
         """In the first run, this records what `make` gives. In the second, it gives that back."""
@@ -171,6 +179,8 @@ class Paired(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         full_name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if full_name == "_set_grad_enabled" and self._ignores_no_grad and not self.n_pauses:
+            return None
         if full_name == "__set__":
             return function(*args, **kwargs)
         args, kwargs = _usable(args), {key: _usable(value) for key, value in kwargs.items()}
@@ -205,6 +215,8 @@ class Paired(TorchFunctionMode):
         x, *rest = args
         is_in_place = kwargs.get("inplace") or full_name.startswith("__i") or full_name == f"{name}_"
         y = None
+        if name in COMPARISONS and not is_live(x):  # Python turns `x > weight` into `weight < x`.
+            return self._comparison(name, lambda value: function(x, value), rest[0]) if rest else None
         if name in SPELLED_OUT:
             with self:
                 y = SPELLED_OUT[name](x.clone() if is_in_place else x, *rest, **kwargs)

@@ -5,9 +5,8 @@ that are not scored. Each kind of skip is first tried on a few tokens, and used 
 logits. With the user's hooks on the model, which may look at anything, nothing is skipped.
 """
 
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from tl_circuits.inputs.batch import Batch
 from tl_circuits.inputs.measures import LogitDifference, Logits
 from tl_circuits.inputs.task import Piece, Task
 from tl_circuits.model.anatomy import Site
+from tl_circuits.model.forwards import replacing
 from tl_circuits.model.hooks import HookAtPlace, attached, has_hooks, in_this_thread
 from tl_circuits.model.key_values import KeyValues
 from tl_circuits.model.library import unwrap
@@ -83,9 +83,9 @@ class Runner:
             stack.enter_context(announced(Layout.of(piece.task.clean, rows, tokens.shape[1])))
             stack.enter_context(attached(view.points, hooks))
             for block, output in zip(view.model.blocks[:layer], earlier.outputs if earlier else (), strict=False):
-                stack.enter_context(_replacing(block, partial(_as_before, output, start)))
+                stack.enter_context(replacing(block, partial(_as_before, output, start)))
             if columns is not None and "tokens" in self.skips:
-                stack.enter_context(_replacing(unwrap(view.model.unembed), partial(self._only, columns)))
+                stack.enter_context(replacing(unwrap(view.model.unembed), partial(self._only, columns)))
             with view.in_float32():
                 logits = view.run(tokens[:, start:], **options).to(view.device, view.dtype)
 
@@ -144,21 +144,6 @@ def _as_before(output: Any, start: int, *args: Any, **kwargs: Any) -> Any:
     if isinstance(output, tuple | list):
         return type(output)([_as_before(output[0], start), *output[1:]])
     return output[:, start:].clone()
-
-
-@contextmanager
-def _replacing(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """For this thread's passes alone. A bridge would hand `setattr` on to the module that it wraps."""
-    state, own, owner = vars(module), module.forward, threading.get_ident()
-    had_own = "forward" in state
-    try:
-        state["forward"] = lambda *args, **kwargs: (forward if threading.get_ident() == owner else own)(*args, **kwargs)
-        yield
-    finally:
-        if had_own:
-            state["forward"] = own
-        else:
-            state.pop("forward", None)
 
 
 def _working_skips(view: View) -> frozenset[str]:

@@ -39,7 +39,7 @@ def _connected_edges(edges: Edges, size: int, draw: random.Random) -> list[int]:
     return [*chosen, *draw.sample(spare, min(len(spare), size - len(chosen)))]
 
 
-def controls(mask: Mask, seed: int) -> list[Mask]:
+def random_circuits(mask: Mask, seed: int) -> list[Mask]:
     """Random nodes take the real ones' positions. Random edges get every position, or they would not be connected."""
     parts, kept, draw = mask.parts, mask.kept.to(CPU), random.Random(seed)
     used = kept.any(0)

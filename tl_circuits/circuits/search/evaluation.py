@@ -1,11 +1,12 @@
 """Test any circuit, by running the model with everything else ablated."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from tl_circuits.circuits.search.controls import controls
+from tl_circuits.circuits.search.controls import random_circuits
 from tl_circuits.circuits.search.given import CircuitLike, GivenCircuit, read_circuit
 from tl_circuits.circuits.search.judge import Figure, Judge, Outcome
 from tl_circuits.circuits.search.masks import Mask
@@ -24,8 +25,11 @@ from tl_circuits.results.display import Display
 from tl_circuits.results.tables import Table, columns_of
 
 
-def all_figures(judge: Judge, mask: Mask, seed: int) -> tuple[Outcome, dict[str, Figure]]:
-    kept, complement, *random = judge.outcomes([mask, replace(mask, is_complement=True), *controls(mask, seed)])
+def all_figures(judge: Judge, mask: Mask, seed: int, *, controls: bool = True) -> tuple[Outcome, dict[str, Figure]]:
+    if not controls:
+        (kept,) = judge.outcomes([mask])
+        return kept, judge.figures(kept) | dict.fromkeys(("complement", "control"), Figure(math.nan, math.nan))
+    kept, complement, *random = judge.outcomes([mask, replace(mask, is_complement=True), *random_circuits(mask, seed)])
     figures = judge.figures(kept)
     figures["complement"] = judge.faithfulness(complement)
     figures["control"] = judge.agreement(*random)
@@ -67,6 +71,7 @@ def evaluate(
     mode: Mode = "resample",
     spans: Spans | None = None,
     minimality: bool = False,
+    controls: bool = True,
     seed: int = 0,
 ) -> Evaluation:
     """How much of the model's behaviour a circuit keeps, when everything outside it is ablated.
@@ -87,6 +92,7 @@ def evaluate(
             or `"zero"`.
         spans: The tokens that the circuit's named positions stand for, as in `trace`.
         minimality: Whether to leave out each part, or each named group, in turn. That takes a pass for each.
+        controls: Whether to measure the complement and the control. Those take five more passes.
         seed: Draws the control's circuits.
 
     Returns:
@@ -116,7 +122,7 @@ def evaluate(
     task = Task.of(view, clean, corrupt, target, versus, metric, spans=spans)
     judge = Judge(task, given.parts, list(range(len(task))), mode)
     judge.check_they_differ()
-    kept, figures = all_figures(judge, given.mask(), seed)
+    kept, figures = all_figures(judge, given.mask(), seed, controls=controls)
 
     frame = pd.DataFrame(
         [(name, *figure) for name, figure in figures.items()], columns=["figure", "value", "standard_error"]

@@ -6,6 +6,7 @@ and shows by which way it came. Across each such stretch, what goes in must come
 """
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -16,7 +17,9 @@ from torch import Tensor
 
 from tl_circuits.circuits.tracing.plan import Check, Plan, no_rule
 from tl_circuits.inputs.task import Piece
+from tl_circuits.model.forwards import replacing
 from tl_circuits.model.hooks import LOGITS, attached
+from tl_circuits.model.splices import splices
 from tl_circuits.passes.paired import Diverged, Operation, Paired
 from tl_circuits.passes.rules import Pair
 from tl_circuits.passes.runner import Runner
@@ -98,7 +101,11 @@ class PairedRun:
         earliest = [(hook, partial(self._watch_gathering, layer)) for hook, layer in at_z]
         opening = runner.opening(piece)
         try:
-            with taken_whole(self.paired, plan.wholes), attached(plan.view.points, earliest, first=True):
+            with ExitStack() as stack:
+                stack.enter_context(taken_whole(self.paired, plan.wholes))
+                stack.enter_context(attached(plan.view.points, earliest, first=True))
+                for splice in splices(plan.view.model):  # An autoencoder's error term is computed without autograd.
+                    stack.enter_context(replacing(splice, partial(self.paired.despite_no_grad, splice.forward)))
                 for tokens in (piece.corrupt, piece.clean):
                     with self.paired.run():
                         logits = runner.logits(piece, tokens, hooks, earlier=opening, start=self.start)
