@@ -1,5 +1,6 @@
 """Each family of model, in each form that TransformerLens gives it, against the plain Hugging Face model."""
 
+import copy
 import functools
 import re
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from by_hand import _FINAL_NORM, _FIRST_NORM, _MLP_NORM, ByHand, find
-from families import FAMILIES, OTHERS, WINDOW, bridge, hooked, plain
+from families import FAMILIES, OTHERS, WINDOW, bridge, folder, hooked, plain, tokenizer
 from models import MAJOR, close, differ, sums
 
 import tl_circuits as tlc
@@ -329,3 +330,32 @@ def test_a_refusal_names_its_cause(family, message):
     with pytest.raises(tlc.CircuitsError, match=message):
         tlc.composition(model, "K")
     assert tlc.ablation_sweep(model, TOKENS).tensor.isfinite().all()
+
+
+@pytest.mark.parametrize("family", ["GPT-2", "Gemma 2"])
+def test_patching_in_bfloat16_is_float32_arithmetic_on_the_stored_weights(family):
+    half, widened = bridge(family, torch.bfloat16), bridge(family, torch.bfloat16).to(torch.float32)
+    ours, expected = (tlc.patch(model, TOKENS, OTHER, **ANSWER) for model in (half, widened))
+    close(ours.tensor, expected.tensor, 1e-4)
+    assert half.W_E.dtype == torch.bfloat16
+    differ(answer(log_p(half)), expected.clean)
+
+
+@pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
+def test_a_model_with_an_offloaded_layer_is_traced_and_patched_and_says_why_its_weights_are_not_read(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    from transformer_lens.model_bridge import TransformerBridge
+
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.layers.0", "model.layers.2", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    inner = accelerate.dispatch_model(
+        copy.deepcopy(plain("Llama 2")), places | {"model.layers.1": "disk"}, offload_dir=tmp_path
+    )
+    model = TransformerBridge.boot_transformers(
+        str(folder("Llama 2")), hf_model=inner, tokenizer=tokenizer(), device="cpu"
+    )
+    for analysis in (tlc.patch, tlc.trace):
+        close(*(analysis(each, TOKENS, OTHER, **ANSWER).tensor for each in (model, model_of("Llama 2", "raw"))), 1e-4)
+    with pytest.raises(tlc.CircuitsError, match="offloaded"):
+        tlc.composition(model, "K")

@@ -161,3 +161,15 @@ def test_each_heads_matching_is_its_qk_positivity_through_its_own_feeder():
     each = [tlc.qk_eigenvalues(model, key_via=feeder).positivity.tensor for feeder in feeder_of.values()]
     close(found, torch.stack([each[0][1, 0], each[1][1, 3]]))
     assert not torch.allclose(found[1], each[0][1, 3])
+
+
+def test_an_ablations_error_is_that_of_the_paired_change(mini_2l, circuit):
+    tokens = tlc.repeated_tokens(mini_2l)
+    with tlc.ablate(mini_2l, circuit.control_heads):
+        ablated = token_losses(mini_2l(tokens), tokens)
+    rise = (ablated - token_losses(mini_2l(tokens), tokens))[:, tokens.shape[1] // 2 + 1 :].mean(1)
+    row = circuit.ablations.df.set_index("removed").loc["control heads"]
+    expected = [rise.mean().item(), rise.std().item() / len(rise) ** 0.5]
+    assert [row["rise"], row["standard_error"]] == pytest.approx(expected, abs=1e-4)
+    scores = tlc.head_scores(mini_2l, "induction").tensor
+    assert all(scores[head] < 0.1 for head in circuit.control_heads)

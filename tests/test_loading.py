@@ -1,5 +1,6 @@
 """`load` of the bundled models, and with a precision and a revision."""
 
+import copy
 import json
 import sys
 
@@ -7,6 +8,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from families import bridge, plain, tokenizer
 from models import MAJOR, SHAPE, close, differ, random_tokens
 
 import tl_circuits as tlc
@@ -22,7 +24,6 @@ def steps(tmp_path, monkeypatch):
     (repository / "refs").mkdir(parents=True)
     shape = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 10}
     config = transformers.GPTNeoXConfig(**shape, vocab_size=300, initializer_range=0.3, max_position_embeddings=40)
-    tokenizer = tlc.read_corpus(["text"], vocab_size=257).tokenizer
     for number, branch in enumerate(("main", "step0", "step1000")):
         commit = str(number) * 40
         (repository / "refs" / branch).write_text(commit)
@@ -30,7 +31,7 @@ def steps(tmp_path, monkeypatch):
             torch.manual_seed(number)
             models[branch] = transformers.GPTNeoXForCausalLM(config).eval()
         models[branch].save_pretrained(repository / "snapshots" / commit)
-        tokenizer.save_pretrained(repository / "snapshots" / commit)
+        tokenizer().save_pretrained(repository / "snapshots" / commit)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     return models
@@ -41,9 +42,9 @@ def steps(tmp_path, monkeypatch):
 def test_a_revision_loads_that_checkpoint(steps, revision, branch):
     model = tlc.load(PYTHIA, revision=revision, device="cpu")
     tokens = random_tokens(model)
-    for name, plain in steps.items():
+    for name, original in steps.items():
         compare = close if name == branch else differ
-        compare(model(tokens).log_softmax(-1), plain(tokens).logits.log_softmax(-1), 1e-4)
+        compare(model(tokens).log_softmax(-1), original(tokens).logits.log_softmax(-1), 1e-4)
 
 
 @pytest.mark.skipif(MAJOR < 3, reason="its version of transformers fixes the cache's folder on import")
@@ -101,3 +102,41 @@ def test_the_command_line_takes_a_precision(tmp_path, monkeypatch):
     full, half = logits(), logits("--dtype", "bfloat16")
     close(half, full, 0.05)
     differ(half, full, 1e-4)
+
+
+@pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
+def test_a_model_with_a_vision_tower_gives_its_text_models_numbers_and_installs_nothing(tmp_path, monkeypatch):
+    commands = []
+    monkeypatch.setattr("subprocess.check_call", lambda command, **options: commands.append(command))
+    text = plain("Gemma 3").config.to_dict()
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(
+        text_config=text,
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=262,
+    )
+    with torch.random.fork_rng():
+        whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(plain("Gemma 3").model.state_dict())
+    whole.save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+
+    clean, corrupt = torch.arange(1, 17).view(2, 1, 8)
+    graph = tlc.trace(tlc.load(tmp_path, device="cpu"), clean, corrupt, target=3, n_paths=0)
+    close(graph.tensor, tlc.trace(bridge("Gemma 3"), clean, corrupt, target=3, n_paths=0).tensor, 1e-4)
+    assert not commands and graph.tensor.any()
+
+
+@pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
+def test_a_folder_keeps_its_precision_and_its_own_code_is_not_run_unasked(tmp_path):
+    copy.deepcopy(plain("Llama 2")).to(torch.bfloat16).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    assert tlc.load(tmp_path, device="cpu").W_E.dtype == torch.bfloat16
+
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}, "architectures": ["Own"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(tlc.CircuitsError, match="code of its own.*trust_remote_code=True"):
+        tlc.load(tmp_path, device="cpu")
+    assert not (tmp_path / "ran").exists()

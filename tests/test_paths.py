@@ -295,3 +295,10 @@ def test_what_would_not_add_up_is_refused():
         tlc.expand_logits(deep, tokens, max_order=6)
     assert tlc.expand_logits(deep, tokens).conventions == {"max_order": 4}
     close(tlc.expand_logits(deep, tokens, max_order=2).tensor.sum(0), own_logits(deep, tokens))
+
+
+def test_the_top_source_may_have_a_negative_share():
+    model = random_model()
+    for answer in ({"target": 3, "versus": 4}, {"target": 4, "versus": 3}):
+        sources = tlc.term_sources(model, random_tokens(model, batch=1), "* -> L1H1", position=-1, **answer)
+        assert abs(sources.top(1)["value"][0]) == pytest.approx(sources.tensor.abs().max().item())

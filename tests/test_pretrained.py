@@ -6,6 +6,7 @@ import json
 import huggingface_hub
 import pytest
 import torch
+import transformers
 from models import MAJOR, close, own_logits, random_tokens, skip_if_offline, token_losses
 from tasks import PUBLISHED_HEADS, indirect_object
 
@@ -207,3 +208,70 @@ def test_published_attention_only_checkpoints_load_by_name(name, shortformer, tm
     monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", lambda *_: ["model_final.pth"])
     model, tokens = tlc.load(name, device="cpu"), random_tokens(source)
     close(tlc.expand_logits(model, tokens).tensor.sum(0), own_logits(source, tokens), 1e-4)
+
+
+def plain_log_p(name, prompts, answers):
+    """From the Hugging Face model, one row at a time."""
+    model, total = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), 0.0
+    for prompt, answer in zip(prompts, answers, strict=True):
+        with torch.no_grad():
+            log_p = model(torch.tensor([prompt + answer[:-1]])).logits[0, -len(answer) :].log_softmax(-1)
+        total += log_p[range(len(answer)), answer].sum().item()
+    return total / len(prompts)
+
+
+@pytest.mark.download
+def test_gpt2s_recall_of_paris_goes_through_l9h8():
+    model, prompt = pretrained(GPT2), "The Louvre is located in the city of"
+    twins, paris = tlc.scrambled(model, prompt, "Louvre"), [model.to_single_token(" Paris")]
+    graph = tlc.trace(model, prompt, twins, target=" Paris")
+    expected = plain_log_p(GPT2, model.to_tokens(prompt).tolist(), [paris]) - plain_log_p(
+        GPT2, twins.tolist(), [paris] * 8
+    )
+    assert [graph.total, graph.nodes.tensor[0].item()] == pytest.approx([expected] * 2, abs=1e-3)
+    assert "L9H8" in graph.paths.top(1)["path"][0]
+    terms = tlc.expand_logits(model, prompt, target=" Paris", position=-1).by("head")
+    assert [terms["MLP11"].item(), terms["MLP10"].item()] == pytest.approx([0.33, 2.54], abs=0.01)
+
+
+@pytest.mark.download
+def test_gpt2s_greater_than_survives_the_mean_of_a_harmless_mlp():
+    model, prompt = pretrained(GPT2), "The war lasted from the year 1760 to the year 17"
+    years = [model.to_single_token(f"{year:02}") for year in range(100)]
+
+    def score():
+        probabilities = model(prompt)[0, -1].softmax(-1)[years]
+        return (probabilities[61:].sum() - probabilities[:61].sum()).item()
+
+    scores = {}
+    for node in ("MLP2", "MLP0"):
+        with tlc.ablate(model, node):
+            scores[node] = score()
+    assert scores["MLP2"] == pytest.approx(score(), abs=0.1) and scores["MLP0"] < 0.3 < score()
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", [SMOL])
+def test_chats_of_unequal_length_with_answers_of_several_tokens(name):
+    model, answers = pretrained(name), ["The capital of France is Paris", "Blue, usually"]
+    questions = ["What is the capital of {}?", "Say in one word what colour the {} is."]
+    clean, corrupt = (
+        [[{"role": "user", "content": text.format(word)}] for text, word in zip(questions, words, strict=True)]
+        for words in (["France", "sky"], ["Italy", "grass"])
+    )
+
+    def expected(chats):
+        texts = [
+            model.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) for chat in chats
+        ]
+        return plain_log_p(
+            name, *([model.tokenizer.encode(x, add_special_tokens=False) for x in xs] for xs in (texts, answers))
+        )
+
+    baselines = [expected(clean), expected(corrupt)]
+    graph = tlc.trace(model, clean, corrupt, target=answers)
+    patched = tlc.patch(model, clean, corrupt, target=answers, nodes="embed")
+    assert [graph.clean, graph.corrupt, patched.clean, patched.corrupt] == pytest.approx(baselines * 2, abs=1e-3)
+    assert [graph.nodes.tensor[0].item(), patched.tensor.item()] == pytest.approx(
+        [baselines[0] - baselines[1]] * 2, abs=1e-3
+    )

@@ -165,3 +165,18 @@ def test_unlike_results_do_not_subtract(pair):
     ):
         with pytest.raises(tlc.CircuitsError, match=message):
             first - second
+
+
+def test_complex_numbers_are_kept_and_one_model_at_every_step_is_refused():
+    first, second = small_model(), small_model(seed=1)
+    tracked = tlc.track({0: first, 1: second}, lambda model: tlc.ov_eigenvalues(model).tensor[0, 0])
+    assert tracked.tensor[1].equal(tlc.ov_eigenvalues(second).tensor[0, 0]) and tracked.df["imaginary"].any()
+    with pytest.raises(tlc.CircuitsError, match="One model is given for several steps"):
+        tlc.track({0: first, 1: first}, tlc.ov_eigenvalues)
+
+
+def test_what_an_old_snapshot_left_behind_is_ignored(tmp_path):
+    tlc.save(small_model(), tmp_path / "snapshots" / "step-000000")
+    (tmp_path / "snapshots" / "step-000900").mkdir()
+    (tmp_path / "snapshots" / "step-000900" / "notes.txt").write_text("mine")
+    assert tlc.track(tmp_path, tlc.ov_eigenvalues).steps == (0,)

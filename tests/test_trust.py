@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from models import MAJOR, close, differ, random_model, random_tokens
+from models import MAJOR, MLPS, close, differ, random_model, random_tokens
 from test_paths import RUN_ANALYSES
 from test_results import ANALYSES, small_model
 
@@ -316,3 +316,15 @@ def test_odd_requests_work_or_are_refused(mini_2l, monkeypatch):
     ):
         with pytest.raises(tlc.CircuitsError, match="GB free"):
             too_large()
+
+
+@pytest.mark.contract
+def test_a_cache_from_before_an_mlp_was_edited_is_refused(host):
+    model = random_model(host=host, **MLPS)
+    tokens = random_tokens(model)
+    cache = model.run_with_cache(tokens)[1]
+    tlc.head_scores(model, "previous_token", tokens, cache=cache)
+    with torch.no_grad():
+        model.blocks[0].mlp.W_out.mul_(-2)
+    with pytest.raises(tlc.CircuitsError, match="before the model changed"):
+        tlc.head_scores(model, "previous_token", tokens, cache=cache)
