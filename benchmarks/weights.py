@@ -7,10 +7,9 @@ from argparse import Namespace
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from harness import Measured, compared, main, measure, race, ratio
+from harness import Measured, compared, main, measure, race
 from torch import Tensor
 from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
@@ -178,17 +177,12 @@ def skip_trigrams(options: Namespace) -> dict[str, Any]:
 
 
 def skip_trigrams_normed(options: Namespace) -> dict[str, Any]:
-    """With `embedding="normed"`, which runs no MLP. It is also timed as on a CPU that has no bfloat16."""
+    """With `embedding="normed"`, which runs no MLP."""
     model, found = gpt2(options), {}
-
-    def in_float32(head: tlc.Head) -> tlc.SkipTrigrams:
-        with patch("tl_circuits.core.rough.has_fast_bfloat16", return_value=False):
-            return tlc.skip_trigrams(model, head, embedding="normed")
-
     embed = partial(normed, model, model.W_E)
     for head in (HEAD, INDUCTION_HEAD):
-        ours, peer, unscreened = _race_for_sources(options, head, embed, partial(in_float32, head), embedding="normed")
-        found[str(head)] = compared(ours, peer) | {"without bfloat16": f"{unscreened}: {ratio(peer, unscreened)}"}
+        ours, peer, _ = _race_for_sources(options, head, embed, embed, embedding="normed")
+        found[str(head)] = compared(ours, peer)
     return found
 
 

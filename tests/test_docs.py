@@ -49,7 +49,7 @@ def test_the_api_page_has_every_public_name_and_option():
 
 
 def test_links_and_named_tests_exist():
-    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/*.py"))
+    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/*.py"))
     for page in PAGES:
         text = page.read_text("utf-8")
         assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!https?:)([^)#]+)", text)), page

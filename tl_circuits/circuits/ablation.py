@@ -19,8 +19,8 @@ from tl_circuits.core.wiring import Wiring
 from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.spans import Spans
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.anatomy import Site
-from tl_circuits.model.borrowing import analysis
 from tl_circuits.model.hooks import EMBED, Hook, attached, hook_name, suspended
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.splices import hook_points

@@ -14,7 +14,7 @@ from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.spans import Spans
 from tl_circuits.inputs.task import Task
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read, require
 from tl_circuits.model.view import View

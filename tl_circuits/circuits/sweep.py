@@ -17,7 +17,7 @@ from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.scored import Scored, scored_predictions
 from tl_circuits.inputs.task import Task, chosen_measure, paired_with
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.support import read, require
 from tl_circuits.model.view import View

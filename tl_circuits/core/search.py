@@ -13,7 +13,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_circuits.core import rough
 from tl_circuits.core.topk import row_maxima
 
 _SMALL = 2**24  # Entries of a product that is quicker to compute than to bound.
@@ -80,11 +79,9 @@ class Bounds:
     A row's product with a column is its product with the mean column (`middle`), plus that with the rest, `b`.
     Rows tend to lean one way, so each is written as `reach * (lean + u)`, where `u` has length 1. Its product with
     `b` is then at most `reach * (lean . b + norm(b))`, and the second factor is the column's `promise`.
-
-    `screen` forces the visits into bfloat16, or out of it. The bounds then allow for its rounding.
     """
 
-    def __init__(self, product: Product, *, screen: bool | None = None) -> None:
+    def __init__(self, product: Product) -> None:
         mean_column = product.columns.mean(0)
         some_rows, some_columns = _sample(product.rows), _sample(product.columns) - mean_column
         # `lean` will account for most of the rows' mean, so the basis is fitted to what is left.
@@ -105,33 +102,21 @@ class Bounds:
         self.promise, order = (along + lengths).to(product.rows).sort(descending=True)
         self.middle = product.rows @ mean_column
 
-        is_rough = rough.is_used_for(product.rows, screen)
-        dtype = torch.bfloat16 if is_rough else product.rows.dtype
-        self._rows = product.rows.to(dtype)
-        self._columns = product.columns.to(dtype).index_select(0, order)
-        self._error = torch.zeros_like(self.middle)
-        if is_rough:
-            longest_column = product.columns.norm(dim=1).max()
-            self._error = rough.RELATIVE_ERROR * product.rows.norm(dim=1) * longest_column + rough.ABSOLUTE_ERROR
-
-        self._found = torch.zeros_like(self.middle)  # The best among the visited columns, to within `_error`.
+        self._rows, self._columns = product.rows, product.columns.index_select(0, order)
+        self.floor = torch.zeros_like(self.middle)  # The best among the visited columns.
         self._unvisited = torch.full_like(self.middle, torch.inf)  # The most that any other could give.
 
     @property
-    def floor(self) -> Float[Tensor, " rows"]:
-        return (self._found - self._error).clamp(min=0)
-
-    @property
     def ceiling(self) -> Float[Tensor, " rows"]:
-        return torch.maximum(self._found + self._error, self._unvisited)
+        return torch.maximum(self.floor, self._unvisited)
 
     def visit(self, alive: Chosen, start: float, stop: float) -> None:
         """Multiply these rows by the columns between these two shares. A row that can gain no more is skipped."""
-        can_gain = self._unvisited[alive] > self._found[alive] + self._error[alive]
+        can_gain = self._unvisited[alive] > self.floor[alive]
         chosen = alive[can_gain]
         first, last = (round(share * len(self._columns)) for share in (start, stop))
         found = row_maxima(self._rows.index_select(0, chosen), self._columns[first:last])
-        self._found[chosen] = torch.maximum(self._found[chosen], found)
+        self.floor[chosen] = torch.maximum(self.floor[chosen], found)
         if last == len(self._columns):
             self._unvisited[chosen] = 0
         else:
@@ -144,11 +129,9 @@ def _scores(first: Product, second: Product, weights: Float[Tensor, " rows"], ch
     return first.maxima(chosen) * second.maxima(chosen) * weights[chosen]
 
 
-def _contenders(
-    first: Product, second: Product, weights: Float[Tensor, " rows"], n: int, screen: bool | None
-) -> Chosen:
+def _contenders(first: Product, second: Product, weights: Float[Tensor, " rows"], n: int) -> Chosen:
     """The rows that may be among the `n` best, in rising order."""
-    a, b = Bounds(first, screen=screen), Bounds(second, screen=screen)
+    a, b = Bounds(first), Bounds(second)
     alive = torch.arange(len(weights), device=weights.device)
     a.visit(alive, 0, _STAGES[0])
     b.visit(alive, 0, _STAGES[0])
@@ -170,14 +153,12 @@ def _contenders(
     return still_alive()
 
 
-def best_rows(
-    first: Product, second: Product, weights: Float[Tensor, " rows"], n: int, *, screen: bool | None = None
-) -> Int[Tensor, " n"]:
-    """The `n` best rows, best first. `screen` is as in `Bounds`."""
+def best_rows(first: Product, second: Product, weights: Float[Tensor, " rows"], n: int) -> Int[Tensor, " n"]:
+    """The `n` best rows, best first."""
     n_rows, n_columns = len(weights), max(len(first.columns), len(second.columns))
     is_large = n_rows > 4 * _LEADERS * n and n_rows * n_columns > _SMALL
     if is_large and weights.device.type == "cpu":  # Pruning would make a GPU wait for the CPU at every stage.
-        rows = _contenders(first, second, weights, n, screen)
+        rows = _contenders(first, second, weights, n)
     else:
         rows = torch.arange(n_rows, device=weights.device)
     ranking = _scores(first, second, weights, rows).argsort(descending=True, stable=True)

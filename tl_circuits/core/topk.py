@@ -7,10 +7,9 @@ tile at a time and reduced to block maxima while still in cache, and only the be
 import math
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_circuits.core import rough
 from tl_circuits.core.devices import tiles
 from tl_circuits.core.progress import progress
 
@@ -84,26 +83,8 @@ class _Blocks:
         return self.rescore(rows, blocks, k)
 
 
-class _Screen:
-    """Choose blocks in bfloat16, and say for which rows the choice is provably right."""
-
-    def __init__(self, exact: _Blocks, n_rows: int) -> None:
-        self.exact = exact
-        self.coarse = _Blocks(exact.columns[: exact.width].bfloat16(), n_rows)
-        longest_column = exact.columns.norm(dim=1).view(-1, _BLOCK).amax(1, keepdim=True)
-        self.block_error = longest_column * rough.RELATIVE_ERROR  # For a row of length 1.
-
-    def top(self, rows: Rows, k: int) -> tuple[Top, Bool[Tensor, " rows"]]:
-        rough_maxima = self.coarse.maxima(rows.bfloat16()).float()
-        ceilings = rough_maxima.addcmul_(self.block_error, rows.norm(dim=1))
-        bounds, blocks = _best_blocks(ceilings, 2 * k + 4)  # With some to spare, most rows can be proved right.
-        values, ids = self.exact.rescore(rows, blocks, k)
-        # No block left out can hold more than the lowest ceiling taken.
-        return (values, ids), values[:, -1] >= bounds[:, -1] + rough.ABSOLUTE_ERROR
-
-
-def top_k(rows: Rows, columns: Columns, k: int, *, screen: bool | None = None) -> Top:
-    """`(rows @ columns.T).topk(k)`. `screen` forces the bfloat16 path on or off."""
+def top_k(rows: Rows, columns: Columns, k: int) -> Top:
+    """`(rows @ columns.T).topk(k)`."""
     width, rank = columns.shape
     step = min(_tile(rows.device)[0], len(rows))
     parts = progress([slice(start, start + step) for start in range(0, len(rows), step)], "Searching the circuit")
@@ -114,19 +95,9 @@ def top_k(rows: Rows, columns: Columns, k: int, *, screen: bool | None = None) -
             values[part], ids[part] = (rows[part] @ columns.T).topk(k)
         return values, ids
 
-    exact = _Blocks(columns, step)
-    if not rough.is_used_for(rows, screen):
-        for part in parts:
-            values[part], ids[part] = exact.top(rows[part], k)
-        return values, ids
-
-    screening = _Screen(exact, step)
-    is_proven = torch.empty(len(rows), dtype=torch.bool, device=rows.device)
+    blocks = _Blocks(columns, step)
     for part in parts:
-        (values[part], ids[part]), is_proven[part] = screening.top(rows[part], k)
-    doubtful = (~is_proven).nonzero()[:, 0]
-    if len(doubtful):
-        values[doubtful], ids[doubtful] = top_k(rows[doubtful], columns, k, screen=False)
+        values[part], ids[part] = blocks.top(rows[part], k)
     return values, ids
 
 
@@ -138,12 +109,10 @@ def row_maxima(rows: Rows, columns: Columns) -> Float[Tensor, " rows"]:
     row_step, column_step = _tile(rows.device)
     pieces = columns.split(column_step)
     row_step *= column_step // len(pieces[0])  # With few columns, a tile has room for more rows.
-    if rows.dtype == torch.bfloat16:
-        row_step *= 2  # And so it has with smaller numbers.
     scratch = rows.new_empty(len(pieces[0]) * min(len(rows), row_step))
     for part, best in zip(rows.split(row_step), maxima.split(row_step), strict=True):
         for piece in pieces:
             product = scratch[: len(piece) * len(part)].view(len(piece), len(part))
             torch.mm(piece, part.T, out=product)
-            torch.maximum(best, rough.positive_maxima(product), out=best)
+            torch.maximum(best, product.amax(0), out=best)
     return maxima

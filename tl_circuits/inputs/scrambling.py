@@ -15,7 +15,7 @@ from tl_circuits.inputs.padding import padding_id
 from tl_circuits.inputs.positions import Positions, position_mask
 from tl_circuits.inputs.reading import Input, as_batch
 from tl_circuits.inputs.spelling import SpelledRow
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.frequencies import ordinary_tokens
 from tl_circuits.model.library import Model
 from tl_circuits.model.view import View

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tl_circuits.core.graph import EMBED, Activation, Added, Mixer, Mlp, Neuron, Node
 from tl_circuits.core.heads import Head
-from tl_circuits.model.checks import FLOAT32_ROUNDING, vector_gap
+from tl_circuits.model.checks import FLOAT32_ROUNDING, vector_mismatch
 from tl_circuits.model.hooks import hook_name
 from tl_circuits.model.library import unwrap
 
@@ -116,7 +116,7 @@ def read_layer(block: Any, layer: int, seen: Mapping[str, Tensor]) -> Layer:
 
     parts = torch.stack([before, *([seen[mixer_out]] if mixer_out else []), *([mlp_out] if has_mlp else [])])
     summands = parts.norm(dim=-1).sum(0)
-    is_sum = not vector_gap("the stream", parts.sum(0), after, FLOAT32_ROUNDING, summands=summands).fails
+    is_sum = not vector_mismatch("the stream", parts.sum(0), after, FLOAT32_ROUNDING, summands=summands).fails
     outputs = part_outputs(block, layer)
     normed = [seen[hook] for name, hook in outputs.items() if _is_norm(name, block._modules[name]) and hook in seen]
     return Layer(

@@ -32,7 +32,7 @@ def rounding_of(dtype: torch.dtype) -> float:
 
 
 @dataclass(frozen=True)
-class Gap:
+class Mismatch:
     """How far one step of a run is from our reading. It stays on the device until `first_fault` asks."""
 
     what: str
@@ -47,30 +47,30 @@ class Gap:
         return f"{self.what} differs from what the weights predict, by {percent}%"
 
 
-def first_fault(gaps: Iterable[Gap]) -> Gap | None:
-    """The first gap that is too large. All the verdicts come back from the device in one transfer."""
-    gaps = list(gaps)
-    verdicts = torch.stack([gap.fails for gap in gaps]).tolist() if gaps else []
-    return next((gap for gap, fails in zip(gaps, verdicts, strict=True) if fails), None)
+def first_fault(mismatches: Iterable[Mismatch]) -> Mismatch | None:
+    """The first mismatch that is too large. All the verdicts come back from the device in one transfer."""
+    mismatches = list(mismatches)
+    verdicts = torch.stack([mismatch.fails for mismatch in mismatches]).tolist() if mismatches else []
+    return next((mismatch for mismatch, fails in zip(mismatches, verdicts, strict=True) if fails), None)
 
 
-def refuse_unless_close(gaps: Iterable[Gap], consequence: str, cause: str = HOOKS_CAUSE) -> None:
-    """Call this once, with the gaps of every piece of a run, so that a GPU waits only once."""
-    if fault := first_fault(gaps):
+def refuse_unless_close(mismatches: Iterable[Mismatch], consequence: str, cause: str = HOOKS_CAUSE) -> None:
+    """Call this once, with the mismatches of every piece of a run, so that a GPU waits only once."""
+    if fault := first_fault(mismatches):
         raise CircuitsError(f"In this run, {fault}, so {consequence}. {cause}")
 
 
-def _worst(what: str, error: Tensor, allowed: Tensor, size: Tensor, real: Real) -> Gap:
+def _worst(what: str, error: Tensor, allowed: Tensor, size: Tensor, real: Real) -> Mismatch:
     """`error`, `allowed` and `size` are [batch, seq]. NaN fails."""
     fails = ~(error <= allowed)
     if real is not None:
         fails = fails & real
-    return Gap(what, size.where(fails, 0).amax(), fails.any())
+    return Mismatch(what, size.where(fails, 0).amax(), fails.any())
 
 
-def vector_gap(
+def vector_mismatch(
     what: str, ours: Tensor, theirs: Tensor, rounding: float, real: Real = None, summands: Tensor | float = 0.0
-) -> Gap:
+) -> Mismatch:
     """Compare [batch, seq, ...] at each position. Where a sum cancels, its error still has its summands' size."""
     error = (ours - theirs).flatten(2).norm(dim=-1)
     length = theirs.flatten(2).norm(dim=-1)
@@ -94,7 +94,7 @@ def pattern_errors(
     return misplaced, allowed
 
 
-def pattern_gap(
+def pattern_mismatch(
     layer: int,
     attention: Attention,
     stream: Stream,
@@ -102,7 +102,7 @@ def pattern_gap(
     rounding: float,
     real: Real = None,
     head: int | None = None,
-) -> Gap:
+) -> Mismatch:
     error, allowed = pattern_errors(attention, stream, theirs, rounding)
     if head is not None:
         error, allowed = error[:, head, None], allowed[:, head, None]
@@ -110,24 +110,24 @@ def pattern_gap(
     return _worst(f"layer {layer}'s attention pattern", excess, torch.zeros_like(excess), error.amax(1), real)
 
 
-def output_gap(
+def output_mismatch(
     layer: int, attention: HeadsOutput, z: Tensor, theirs: Stream, rounding: float, real: Real = None
-) -> Gap:
+) -> Mismatch:
     """`z` is what each head gathers, before `W_O`: [batch, head, seq, d_head]."""
     summed = attention.summed(z)
     summands = (z * attention.raw_W_O.norm(dim=-1)[:, None]).norm(dim=(1, 3))
     summands = summands / attention.output_norm.scale(summed)[..., 0]
-    return vector_gap(
+    return vector_mismatch(
         f"layer {layer}'s attention output", attention.output_norm(summed), theirs, rounding, real, summands
     )
 
 
-def projection_gap(
+def projection_mismatch(
     layer: int, attention: Attention, kind: str, seen: Mapping[str, Tensor], rounding: float, real: Real = None
-) -> Gap:
+) -> Mismatch:
     ours = attention.project(kind, attention.norm(seen[hook_name("resid_pre", layer)])).transpose(1, 2)
     theirs = seen[hook_name(kind.lower(), layer)]
     group_size = ours.shape[2] // theirs.shape[2]  # With grouped queries, the model shows each shared key once.
     shared = ours[:, :, ::group_size]
     name = {"Q": "query", "K": "key", "V": "value"}[kind]
-    return vector_gap(f"layer {layer}'s {name}", shared, theirs, rounding, real)
+    return vector_mismatch(f"layer {layer}'s {name}", shared, theirs, rounding, real)

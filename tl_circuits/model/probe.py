@@ -15,12 +15,12 @@ from tl_circuits.core.errors import CircuitsError, first_line
 from tl_circuits.model.anatomy import part_outputs, read_layer
 from tl_circuits.model.checks import (
     FLOAT32_ROUNDING,
-    Gap,
+    Mismatch,
     first_fault,
-    output_gap,
-    pattern_gap,
-    projection_gap,
-    vector_gap,
+    output_mismatch,
+    pattern_mismatch,
+    projection_mismatch,
+    vector_mismatch,
 )
 from tl_circuits.model.hooks import LOGITS, Place, attached, hook_name, suspended
 from tl_circuits.model.parts.attention import for_every_head
@@ -67,7 +67,7 @@ def _observe(view: View, tokens: Tensor) -> _Activations:
 
 
 class _Probe:
-    """Each method gives the gaps of one part, for one layer: how far the real run is from our reading."""
+    """Each method gives the mismatches of one part, for one layer: how far the real run is from our reading."""
 
     def __init__(self, view: View, length: int) -> None:
         tokens = torch.randint(view.vocabulary.size, (1, length), generator=generator(0), device=CPU)
@@ -79,110 +79,118 @@ class _Probe:
     def _get(self, activation: str, layer: int) -> Tensor:
         return self.seen[hook_name(activation, layer)]
 
-    def nodes(self, layer: int) -> Iterator[Gap]:
+    def nodes(self, layer: int) -> Iterator[Mismatch]:
         stream = self._get("resid_post", layer)
-        yield vector_gap(f"the stream after layer {layer}", stream, stream, FLOAT32_ROUNDING)  # Only NaN fails this.
+        yield vector_mismatch(
+            f"the stream after layer {layer}", stream, stream, FLOAT32_ROUNDING
+        )  # Only NaN fails this.
 
-    def _input_gap(self, of: str, norm: Norm, stream: Tensor, place: Place) -> Gap:
-        return vector_gap(f"the input of {of}", norm(stream), self.seen[place].view_as(stream), FLOAT32_ROUNDING)
+    def _input_mismatch(self, of: str, norm: Norm, stream: Tensor, place: Place) -> Mismatch:
+        return vector_mismatch(f"the input of {of}", norm(stream), self.seen[place].view_as(stream), FLOAT32_ROUNDING)
 
-    def edges(self, layer: int) -> Iterator[Gap]:
+    def edges(self, layer: int) -> Iterator[Mismatch]:
         adapter, parts, stream = self.view.adapter, self.layers[layer], self._get("resid_pre", layer)
         if not parts.is_sum:
             raise ValueError("it adds more to the stream than its attention and its MLP write")
         if layer > 0:
-            yield vector_gap(f"layer {layer}'s input", self._get("resid_post", layer - 1), stream, FLOAT32_ROUNDING)
+            yield vector_mismatch(
+                f"layer {layer}'s input", self._get("resid_post", layer - 1), stream, FLOAT32_ROUNDING
+            )
         if (place := f"blocks.{layer}.{parts.mixer}.hook_in") in self.seen:
-            yield self._input_gap(f"layer {layer}'s attention", adapter.mixer_norm(layer), stream, place)
+            yield self._input_mismatch(f"layer {layer}'s attention", adapter.mixer_norm(layer), stream, place)
         elif parts.mixer:
             yield from self.qk(layer)
             yield from self.ov(layer)
         if parts.n_heads:
             z, output = self._get("z", layer).transpose(1, 2), self._get("attn_out", layer)
-            yield output_gap(layer, adapter.heads_output(layer), z, output, FLOAT32_ROUNDING)
+            yield output_mismatch(layer, adapter.heads_output(layer), z, output, FLOAT32_ROUNDING)
         if parts.mixer_out and not self.view.wiring.parallel:
             stream = stream + self.seen[parts.mixer_out]
         if parts.has_mlp:
-            yield self._input_gap(f"layer {layer}'s MLP", adapter.mlp_norm(layer), stream, adapter.mlp_input(layer))
+            yield self._input_mismatch(
+                f"layer {layer}'s MLP", adapter.mlp_norm(layer), stream, adapter.mlp_input(layer)
+            )
         if layer == len(self.layers) - 1:
             final = self._get("resid_post", layer)
-            yield self._input_gap("the logits", adapter.final_norm, final, adapter.unembedding_input())
+            yield self._input_mismatch("the logits", adapter.final_norm, final, adapter.unembedding_input())
 
-    def heads(self, layer: int) -> Iterator[Gap]:
+    def heads(self, layer: int) -> Iterator[Mismatch]:
         z, pattern, length = self._get("z", layer), self._get("pattern", layer), self.tokens.shape[1]
         if z.shape[:-1] != (1, length, self.view.heads.n_heads) or pattern.shape != (1, z.shape[2], length, length):
             raise ValueError("its hooks do not show separate heads")
         yield from self.nodes(layer)
 
-    def qk(self, layer: int) -> Iterator[Gap]:
+    def qk(self, layer: int) -> Iterator[Mismatch]:
         attention = self.view.attention(layer)
-        yield projection_gap(layer, attention, "Q", self.seen, FLOAT32_ROUNDING)
-        yield projection_gap(layer, attention, "K", self.seen, FLOAT32_ROUNDING)
-        yield pattern_gap(
+        yield projection_mismatch(layer, attention, "Q", self.seen, FLOAT32_ROUNDING)
+        yield projection_mismatch(layer, attention, "K", self.seen, FLOAT32_ROUNDING)
+        yield pattern_mismatch(
             layer, attention, self._get("resid_pre", layer), self._get("pattern", layer), FLOAT32_ROUNDING
         )
 
-    def _gathering_gap(self, layer: int) -> Gap:
+    def _gathering_mismatch(self, layer: int) -> Mismatch:
         z = self._get("z", layer)
         values = for_every_head(self._get("v", layer).transpose(1, 2), z.shape[2], dim=1)
         gathered = (self._get("pattern", layer) @ values).transpose(1, 2)
-        return vector_gap(f"what layer {layer}'s heads gather", gathered, z, FLOAT32_ROUNDING)
+        return vector_mismatch(f"what layer {layer}'s heads gather", gathered, z, FLOAT32_ROUNDING)
 
     def has_plain_heads(self, layer: int) -> bool:
         try:
             order = [list(self.seen).index(hook_name(name, layer)) for name in ("pattern", "z")]
-            return order == sorted(order) and not self._gathering_gap(layer).fails
+            return order == sorted(order) and not self._gathering_mismatch(layer).fails
         except _UNREADABLE:
             return False
 
-    def ov(self, layer: int) -> Iterator[Gap]:
+    def ov(self, layer: int) -> Iterator[Mismatch]:
         attention, z, output = self.view.attention(layer), self._get("z", layer), self._get("attn_out", layer)
-        yield projection_gap(layer, attention, "V", self.seen, FLOAT32_ROUNDING)
-        yield self._gathering_gap(layer)
-        yield output_gap(layer, attention, z.transpose(1, 2), output, FLOAT32_ROUNDING)
+        yield projection_mismatch(layer, attention, "V", self.seen, FLOAT32_ROUNDING)
+        yield self._gathering_mismatch(layer)
+        yield output_mismatch(layer, attention, z.transpose(1, 2), output, FLOAT32_ROUNDING)
         after = self._get("resid_pre", layer) + output
         if self.view.has_mlps:
             after = after + self._get("mlp_out", layer)
         is_last = layer + 1 == self.view.heads.n_layers
         theirs = self._get("resid_post", layer) if is_last else self._get("resid_pre", layer + 1)
-        yield vector_gap(f"the stream after layer {layer}", after, theirs, FLOAT32_ROUNDING)
+        yield vector_mismatch(f"the stream after layer {layer}", after, theirs, FLOAT32_ROUNDING)
 
-    def mlp(self, layer: int, as_neurons: bool = False) -> Iterator[Gap]:
+    def mlp(self, layer: int, as_neurons: bool = False) -> Iterator[Mismatch]:
         if self.view.has_mlps:
             stream = self._get("resid_pre", layer)
             if not self.view.wiring.parallel:
                 stream = stream + self._get("attn_out", layer)
             ours = self.view.adapter.mlp(layer, as_neurons=as_neurons)(stream)
-            yield vector_gap(f"layer {layer}'s MLP output", ours, self._get("mlp_out", layer), FLOAT32_ROUNDING)
+            yield vector_mismatch(f"layer {layer}'s MLP output", ours, self._get("mlp_out", layer), FLOAT32_ROUNDING)
 
-    def neurons(self, layer: int) -> Iterator[Gap]:
+    def neurons(self, layer: int) -> Iterator[Mismatch]:
         return self.mlp(layer, as_neurons=True)
 
-    def embed(self, layer: int) -> Iterator[Gap]:
+    def embed(self, layer: int) -> Iterator[Mismatch]:
         if self.view.heads.n_layers:
             self.view.first_norm(self._get("resid_pre", 0))  # Tables read tokens through it, so it must be there.
-            yield vector_gap("the embedding", self.view.embed(self.tokens), self._get("resid_pre", 0), FLOAT32_ROUNDING)
+            yield vector_mismatch(
+                "the embedding", self.view.embed(self.tokens), self._get("resid_pre", 0), FLOAT32_ROUNDING
+            )
 
-    def unembed(self, layer: int) -> Iterator[Gap]:
+    def unembed(self, layer: int) -> Iterator[Mismatch]:
         view, last = self.view, self.view.heads.n_layers - 1
         final = self._get("resid_post", last) if last >= 0 else view.embed(self.tokens)
         ours = view.unembedding.of_stream(final)
-        yield vector_gap("the vector of logits", ours, self.seen[LOGITS], FLOAT32_ROUNDING)
+        yield vector_mismatch("the vector of logits", ours, self.seen[LOGITS], FLOAT32_ROUNDING)
 
     def fault(self, part: Part, layers: Iterable[int] | None = None) -> str | None:
-        gaps_of: Callable[[int], Iterator[Gap]] = getattr(self, part)
+        gaps_of: Callable[[int], Iterator[Mismatch]] = getattr(self, part)
         if layers is None:
             layers = range(1 if part in _OUTSIDE_THE_LAYERS else self.view.heads.n_layers)
-        gaps: list[Gap] = []
+        mismatches: list[Mismatch] = []
         for layer in layers:
             try:
-                gaps.extend(gaps_of(layer))
+                mismatches.extend(gaps_of(layer))
             except torch.OutOfMemoryError:
                 raise
             except _UNREADABLE as error:
                 where = _OUTSIDE_THE_LAYERS.get(part, f"layer {layer}")
                 return f"{where} is not built as a transformer's usually is ({_briefly(error)})"
-        fault = first_fault(gaps)
+        fault = first_fault(mismatches)
         return None if fault is None else str(fault)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.model.borrowing import borrowed
+from tl_circuits.model.analysis import set_for_analysis
 from tl_circuits.model.fingerprint import Fingerprint
 from tl_circuits.model.hooks import every_module, has_pytorch_hooks
 from tl_circuits.model.library import Model
@@ -38,7 +38,7 @@ def _reading(view: View, parts: tuple[Part, ...], length: int) -> Reading:
         attention_only = bool(parts) and set(parts) <= {"qk", "ov"}
         if Fingerprint.of(model, config, attention_only=attention_only).is_part_of(known.fingerprint):
             return replace(known.reading, kept={}) if attention_only else known.reading
-    with borrowed(model), without_splices(model):
+    with set_for_analysis(model), without_splices(model):
         reading = probe_model(view, length)
     fingerprint = Fingerprint.of(model, config)
     if known and fingerprint == known.fingerprint:

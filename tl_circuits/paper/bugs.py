@@ -23,7 +23,7 @@ from tl_circuits.core.heads import HeadsLike
 from tl_circuits.core.ngrams import TripleCounts
 from tl_circuits.core.vocabulary import Token, TokensLike
 from tl_circuits.inputs.batch import Batch
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.frequencies import check_predictable
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import EVERY_PART, read

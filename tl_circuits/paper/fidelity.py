@@ -15,7 +15,7 @@ from tl_circuits.core.statistics import TokenMean
 from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.scored import chosen_mask, position_conventions
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.hooks import hook_name
 from tl_circuits.model.library import ActivationCache, Model

@@ -13,7 +13,7 @@ from tl_circuits.core.statistics import TokenMean, token_losses
 from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.scored import scored_predictions
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.checks import refuse_unless_close
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.support import read
@@ -33,7 +33,7 @@ def _losses_by_piece(run: Run) -> Iterator[tuple[Run, Float[Tensor, "batch seq-1
     They come from the final stream, a tile of logits at a time. Only if the user's hooks come after that stream are
     the model's own logits needed, all at once.
     """
-    view, gaps = run.view, []
+    view, mismatches = run.view, []
     uses_own_logits = run.cache is None and run.output_is_hooked
     for piece in run.pieces("Losses", numbers_per_token=view.n_outputs // 32 if uses_own_logits else 0):
         targets = piece.batch.targets.clamp(max=view.n_outputs - 1)  # A token with no logit is never scored.
@@ -41,9 +41,9 @@ def _losses_by_piece(run: Run) -> Iterator[tuple[Run, Float[Tensor, "batch seq-1
             yield piece, token_losses(piece.own_logits()[:, :-1], targets)
         else:
             stream = piece.final_stream()
-            gaps += piece.output_gaps(stream)
+            mismatches += piece.output_mismatches(stream)
             yield piece, view.unembedding.losses(stream / view.final_norm.scale(stream), targets)
-    refuse_unless_close(gaps, "the losses would be wrong")
+    refuse_unless_close(mismatches, "the losses would be wrong")
 
 
 def _window(name: str, window: Any, length: int) -> slice:

@@ -15,12 +15,19 @@ from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.core.heads import Head
 from tl_circuits.core.vocabulary import Token
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.support import EVERY_PART, read
 from tl_circuits.model.view import View
-from tl_circuits.paper.induction_evidence import SHORTEST_CONTEXT, SUPPRESSES, THRESHOLD, Evidence, Measured, Removal
+from tl_circuits.paper.induction_evidence import (
+    SHORTEST_CONTEXT,
+    SUPPRESSES,
+    THRESHOLD,
+    InductionScores,
+    Measured,
+    Removal,
+)
 from tl_circuits.results.display import Display
 from tl_circuits.results.findings import InductionCircuit
 from tl_circuits.results.tables import Table, columns_of
@@ -42,19 +49,19 @@ Feeders = dict[Head, tuple[Head, ...]]  # The previous-token heads that each hea
 Roles = dict[str, list[Head]]
 
 
-def _attending_like_induction(evidence: Evidence, threshold: float) -> list[Head]:
+def _attending_like_induction(evidence: InductionScores, threshold: float) -> list[Head]:
     """Best first. Layer 0 has no earlier head to read."""
     scores = evidence.lower_induction.cpu()
     found = [head for head in evidence.view.heads.all() if head.layer > 0 and scores[head] >= threshold]
     return sorted(found, key=lambda head: -scores[head])
 
 
-def _suppressors(evidence: Evidence, heads: list[Head]) -> list[Head]:
+def _suppressors(evidence: InductionScores, heads: list[Head]) -> list[Head]:
     copying = evidence.copying.positivity.tensor.cpu()
     return [head for head in heads if copying[head] < SUPPRESSES]
 
 
-def _feeders(evidence: Evidence, heads: list[Head], threshold: float) -> Feeders:
+def _feeders(evidence: InductionScores, heads: list[Head], threshold: float) -> Feeders:
     previous, keys = evidence.previous_token.tensor.cpu(), evidence.k_composition.tensor.cpu()
     looking_back = [head for head in evidence.view.heads.all() if previous[head] >= threshold]
     feeders = {}
@@ -67,7 +74,7 @@ def _feeders(evidence: Evidence, heads: list[Head], threshold: float) -> Feeders
     return feeders
 
 
-def _controls(evidence: Evidence, circuit: list[Head], like: list[Head]) -> list[Head]:
+def _controls(evidence: InductionScores, circuit: list[Head], like: list[Head]) -> list[Head]:
     """As many random heads as `like` has, from the same layers while those last. None does induction, even weakly."""
     heads, induction = evidence.view.heads.all(), evidence.induction.tensor.cpu()
     shuffled = [heads[place] for place in torch.randperm(len(heads), generator=generator(evidence.seed), device=CPU)]
@@ -107,7 +114,7 @@ def _single_removals(roles: Roles, feeders: Feeders, most: int | None) -> dict[H
     return removals
 
 
-def _rows(evidence: Evidence, roles: Roles, feeders: Feeders) -> list[dict[str, Any]]:
+def _rows(evidence: InductionScores, roles: Roles, feeders: Feeders) -> list[dict[str, Any]]:
     """The evidence for each head in each role, but for its ablations."""
     induction, previous = evidence.lower_induction.cpu(), evidence.previous_token.tensor.cpu()
     copying, keys = evidence.copying.positivity.tensor.cpu(), evidence.k_composition.tensor.cpu()
@@ -156,7 +163,9 @@ def _result(view: View, rows: list[dict[str, Any]], scores: Tensor, **fields: An
     )
 
 
-def _tested_circuit(evidence: Evidence, found: list[Head], threshold: float, most: int | None) -> InductionCircuit:
+def _tested_circuit(
+    evidence: InductionScores, found: list[Head], threshold: float, most: int | None
+) -> InductionCircuit:
     view, suppressors = evidence.view, _suppressors(evidence, found)
     heads = [head for head in found if head not in suppressors]
     feeders = _feeders(evidence, found, threshold)
@@ -199,7 +208,7 @@ def _tested_circuit(evidence: Evidence, found: list[Head], threshold: float, mos
     )
 
 
-def circuit_from(evidence: Evidence, max_ablated: int | None, threshold: float = THRESHOLD) -> InductionCircuit:
+def circuit_from(evidence: InductionScores, max_ablated: int | None, threshold: float = THRESHOLD) -> InductionCircuit:
     view = evidence.view
 
     def nothing(reason: str, scores: Tensor, **fields: Any) -> InductionCircuit:
@@ -273,4 +282,4 @@ def induction_circuit(
         max_ablated = _MOST_ABLATED if len(view.heads.all()) > MANY_HEADS else None
     elif max_ablated is not None:
         check_count("max_ablated", max_ablated)
-    return circuit_from(Evidence(view, seed=seed, cache=cache), max_ablated, threshold)
+    return circuit_from(InductionScores(view, seed=seed, cache=cache), max_ablated, threshold)

@@ -45,7 +45,7 @@ class Measured(NamedTuple):
     standard_error: float  # Of the rise, which is paired with the intact model's loss on the same rows.
 
 
-class Evidence:
+class InductionScores:
     """It lasts for one call, as its view does. `cache` may hold the run of the repeated tokens."""
 
     def __init__(

@@ -17,8 +17,8 @@ from tl_circuits.core.errors import check_count
 from tl_circuits.core.graph import Path
 from tl_circuits.core.heads import Head, HeadsLike
 from tl_circuits.inputs.reading import Input
-from tl_circuits.model.borrowing import analysis
-from tl_circuits.model.checks import projection_gap, refuse_unless_close
+from tl_circuits.model.analysis import analysis
+from tl_circuits.model.checks import projection_mismatch, refuse_unless_close
 from tl_circuits.model.hooks import hook_name
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.parts.attention import for_every_head, future
@@ -70,11 +70,13 @@ class _Weighted:
         self._output_scales = {layer: self._output_scale(layer) for layer in layers}
 
         # A virtual head's later steps come from the weights alone, so those must hold in this run.
-        gaps = []
+        mismatches = []
         for layer in _layers_of([chain[1:] for chain in chains]):
             if hook_name("v", layer) in self.seen:
-                gaps.append(projection_gap(layer, self.layers[layer], "V", self.seen, run.rounding, run.batch.real))
-        refuse_unless_close(gaps, "a virtual head's weights would be wrong")
+                mismatches.append(
+                    projection_mismatch(layer, self.layers[layer], "V", self.seen, run.rounding, run.batch.real)
+                )
+        refuse_unless_close(mismatches, "a virtual head's weights would be wrong")
 
     def _read_values(self, layer: int) -> Float[Tensor, "batch head seq d_head"]:
         attention, name = self.layers[layer], hook_name("v", layer)

@@ -5,10 +5,10 @@ import torch
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.heads import HeadLike
 from tl_circuits.core.vocabulary import Token
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import EVERY_PART, read
-from tl_circuits.paper.induction_evidence import SHORTEST_CONTEXT, SUPPRESSES, THRESHOLD, Evidence
+from tl_circuits.paper.induction_evidence import SHORTEST_CONTEXT, SUPPRESSES, THRESHOLD, InductionScores
 from tl_circuits.results.display import Display
 from tl_circuits.results.findings import PositivityPlane
 from tl_circuits.results.tables import columns_of
@@ -16,7 +16,7 @@ from tl_circuits.weights.bases import EmbeddingName
 from tl_circuits.weights.eigenvalues import qk_eigenvalues
 
 
-def plane_from(evidence: Evidence, key_via: HeadLike | None = None) -> PositivityPlane:
+def plane_from(evidence: InductionScores, key_via: HeadLike | None = None) -> PositivityPlane:
     view = evidence.view
     view.heads.need_layers(2, "positivity_plane")
     view.need_square("positivity_plane", "qk_eigenvalues gives the QK side alone.")
@@ -78,4 +78,4 @@ def positivity_plane(
         ['L1H0', 'L1H7']
     """
     view = read(model, *EVERY_PART).starting_with(start_token)
-    return plane_from(Evidence(view, embedding=embedding), key_via)
+    return plane_from(InductionScores(view, embedding=embedding), key_via)

@@ -20,7 +20,7 @@ from tl_circuits.inputs.batch import Batch
 from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input, as_batch
 from tl_circuits.inputs.scored import in_words, scored_predictions
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.provenance import provenance
 from tl_circuits.model.support import EVERY_PART, read, require
@@ -28,7 +28,7 @@ from tl_circuits.paper.bugs import skip_trigram_bugs
 from tl_circuits.paper.fidelity import table_fidelity
 from tl_circuits.paper.in_context import in_context_score
 from tl_circuits.paper.induction import MANY_HEADS, circuit_from
-from tl_circuits.paper.induction_evidence import Evidence
+from tl_circuits.paper.induction_evidence import InductionScores
 from tl_circuits.paper.patterns import attention
 from tl_circuits.paper.plane import plane_from
 from tl_circuits.paper.screening import screened_sweep
@@ -119,7 +119,7 @@ class _Surveyor:
         self.scored = None
         if self.batch is not None and (positions is not None or self.was_taught_task):
             self.scored = scored_predictions(view, self.batch, positions)
-        self.evidence = Evidence(view)
+        self.evidence = InductionScores(view)
         self.results: dict[str, Any] = {}
 
     def text(self) -> Any:
@@ -145,7 +145,7 @@ class _Surveyor:
         length = max(1, min(16, (self.view.n_ctx - 1) // 2))
         return repeated_tokens(self.model, batch=1, length=length, start_token=self.start)
 
-    def whole_model(self) -> Evidence:
+    def whole_model(self) -> InductionScores:
         """The evidence, for an analysis that reads every part of the model."""
         require(self.view, *EVERY_PART)
         return self.evidence

@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.heads import parse_head
-from tl_circuits.model.checks import Gap, output_gap, refuse_unless_close
+from tl_circuits.model.checks import Mismatch, output_mismatch, refuse_unless_close
 from tl_circuits.model.hooks import hook_name
 from tl_circuits.model.parts.norms import soft_capped
 from tl_circuits.model.view import View
@@ -62,7 +62,7 @@ class Passage:
         return cross_entropy(edited.flatten(0, 1), self.targets.flatten(), reduction="none").view_as(loss) - loss
 
 
-def _attended(piece: Run, layer: int, seen: dict[str, Tensor], final_scale: Tensor) -> tuple[Attended, Gap]:
+def _attended(piece: Run, layer: int, seen: dict[str, Tensor], final_scale: Tensor) -> tuple[Attended, Mismatch]:
     attention = piece.view.attention(layer)
     pattern, stream, output = (seen[hook_name(kind, layer)] for kind in _RECORDED)
     values = attention.project("V", attention.norm(stream))
@@ -71,27 +71,27 @@ def _attended(piece: Run, layer: int, seen: dict[str, Tensor], final_scale: Tens
     to_earlier = (pattern.tril(-1) / scale[:, None])[..., :-1, :-1]
     has_loss = piece.batch.targets < piece.view.n_outputs  # A token that is only ever read can't be predicted.
     attended = Attended(to_earlier * has_loss[:, None, :, None], values[:, :, :-1] - attention.V.b[:, None])
-    return attended, output_gap(layer, attention, z, output, piece.rounding)
+    return attended, output_mismatch(layer, attention, z, output, piece.rounding)
 
 
 def passages(run: Run, layers: Iterable[int], description: str, n_triples: int = 0) -> Iterator[Passage]:
     """The run's unpadded rows, a few at a time. At the end, it refuses a run that the weights don't account for."""
-    view, layers, gaps = run.view, list(layers), []
+    view, layers, mismatches = run.view, list(layers), []
     last = hook_name("resid_post", view.heads.n_layers - 1)
     names = [last, *(hook_name(kind, layer) for layer in layers for kind in _RECORDED)]
     for piece in run.pieces(description, numbers_per_token=max(n_triples, min(view.n_outputs, _WIDEST_LOGITS))):
         seen, attended = piece.named(names), {}
         scale = view.final_norm.scale(seen[last])
         for layer in layers:
-            attended[layer], gap = _attended(piece, layer, seen, scale)
-            gaps.append(gap)
-        gaps += piece.output_gaps(seen[last])
+            attended[layer], mismatch = _attended(piece, layer, seen, scale)
+            mismatches.append(mismatch)
+        mismatches += piece.output_mismatches(seen[last])
         soft_cap = view.unembedding.soft_cap
         uncapped = view.unembedding.uncapped((seen[last] / scale)[:, :-1])
         log_p = soft_capped(uncapped, soft_cap).log_softmax(2)
         targets = piece.batch.targets.clamp(max=view.n_outputs - 1)
         yield Passage(piece.batch.tokens[:, :-1], targets, attended, uncapped, log_p, soft_cap)
-    refuse_unless_close(gaps, "the triples' effects on the loss would be wrong")
+    refuse_unless_close(mismatches, "the triples' effects on the loss would be wrong")
 
 
 class TripleEdit:

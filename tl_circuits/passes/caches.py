@@ -9,7 +9,15 @@ from torch import Tensor
 from tl_circuits.core.devices import tiles
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.inputs.batch import Batch
-from tl_circuits.model.checks import Gap, first_fault, output_gap, pattern_gap, projection_gap, rounding_of, vector_gap
+from tl_circuits.model.checks import (
+    Mismatch,
+    first_fault,
+    output_mismatch,
+    pattern_mismatch,
+    projection_mismatch,
+    rounding_of,
+    vector_mismatch,
+)
 from tl_circuits.model.hooks import EMBED, has_hooks, hook_name, suspended
 from tl_circuits.model.view import View
 from tl_circuits.passes.layout import Layout, announced
@@ -71,9 +79,9 @@ class Cache:
         if fault and not (self._shows_tokens and self._is_an_edited_run()):
             self._refuse_unless_hooks_explain(names, fault)
 
-    def _first_difference(self, names: Iterable[str], n_rows: int, *, hooked: bool) -> Gap | None:
+    def _first_difference(self, names: Iterable[str], n_rows: int, *, hooked: bool) -> Mismatch | None:
         """Between the cache and a fresh run of its first rows."""
-        view, gaps = self.view, []
+        view, mismatches = self.view, []
         width = self.batch.length * max(view.d_model, view.heads.n_heads * self.batch.length)
         for rows in tiles(n_rows, width, view.device):
             cached = {name: self.unchecked(name, rows) for name in names}
@@ -84,8 +92,10 @@ class Cache:
                 if cached[name].shape != fresh[name].shape:
                     raise CircuitsError(f"The cache is of another model: {name!r} has another shape. Make it again.")
                 ours, theirs = (_by_position(name, run[name]) for run in (fresh, cached))
-                gaps.append(vector_gap(_described(name), ours, theirs, self._rounding, self.batch.real[rows]))
-        return first_fault(gaps)
+                mismatches.append(
+                    vector_mismatch(_described(name), ours, theirs, self._rounding, self.batch.real[rows])
+                )
+        return first_fault(mismatches)
 
     def _is_an_edited_run(self) -> bool:
         """Whether today's weights made the cache, under hooks that have since been removed.
@@ -93,7 +103,7 @@ class Cache:
         Every weight must show that it is unchanged: each step must follow from the cached input to that step. So `z`
         and the stream may have been edited. Where `ablate_edge` has cut edges into a layer, its patterns may be too.
         """
-        view, gaps = self.view, []
+        view, mismatches = self.view, []
         first = slice(1) if self.batch.shifts is None else slice(None)  # One row will do, but for left padding.
         kinds = ("resid_pre", "pattern", "v", "z", "attn_out", *["mlp_out"] * view.has_mlps)
         names = [hook_name(kind, layer) for layer in range(view.heads.n_layers) for kind in kinds]
@@ -104,17 +114,17 @@ class Cache:
         for layer, attention in enumerate(view.attention_layers()):
             before, pattern, _, z, output, *mlp_out = (seen[hook_name(kind, layer)] for kind in kinds)
             if layer == 0:
-                gaps.append(vector_gap("the first stream", stream, before, self._rounding, real))
+                mismatches.append(vector_mismatch("the first stream", stream, before, self._rounding, real))
             if layer not in view.reading.kept.get("layers cut into", ()):
-                gaps.append(pattern_gap(layer, attention, before, pattern, self._rounding, real))
-                gaps.append(projection_gap(layer, attention, "V", seen, self._rounding, real))
-            gaps.append(output_gap(layer, attention, z.transpose(1, 2), output, self._rounding, real))
+                mismatches.append(pattern_mismatch(layer, attention, before, pattern, self._rounding, real))
+                mismatches.append(projection_mismatch(layer, attention, "V", seen, self._rounding, real))
+            mismatches.append(output_mismatch(layer, attention, z.transpose(1, 2), output, self._rounding, real))
             if mlp_out:
                 ours = view.mlp(layer)(before if view.wiring.parallel else before + output)
-                gaps.append(vector_gap("an MLP's output", ours, mlp_out[0], self._rounding, real))
-        return first_fault(gaps) is None
+                mismatches.append(vector_mismatch("an MLP's output", ours, mlp_out[0], self._rounding, real))
+        return first_fault(mismatches) is None
 
-    def _refuse_unless_hooks_explain(self, names: list[str], fault: Gap) -> None:
+    def _refuse_unless_hooks_explain(self, names: list[str], fault: Mismatch) -> None:
         if has_hooks(self.view.model) and not self._first_difference(names, len(self.batch), hooked=True):
             return
         raise CircuitsError(

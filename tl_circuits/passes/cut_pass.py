@@ -20,7 +20,14 @@ from tl_circuits.core.arithmetic import despite_interrupts, products_are_reduced
 from tl_circuits.core.graph import KINDS, Mixer, Mlp, Node, Reader
 from tl_circuits.core.heads import Head
 from tl_circuits.model.anatomy import EMBEDDING, Site
-from tl_circuits.model.checks import Gap, output_gap, projection_gap, refuse_unless_close, rounding_of, vector_gap
+from tl_circuits.model.checks import (
+    Mismatch,
+    output_mismatch,
+    projection_mismatch,
+    refuse_unless_close,
+    rounding_of,
+    vector_mismatch,
+)
 from tl_circuits.model.hooks import EMBED, Place, attach, call_all, hook_name, in_this_thread
 from tl_circuits.model.library import Model
 from tl_circuits.model.parts.attention import Pattern, for_every_head
@@ -31,15 +38,15 @@ from tl_circuits.passes.changes import EdgeChange
 from tl_circuits.passes.reader_inputs import ByReader, ReaderInputs
 from tl_circuits.passes.replacements import Replacement
 
-Check = Callable[[list[Gap]], None]
+Check = Callable[[list[Mismatch]], None]
 
 
-def refuse_bad_cuts(gaps: list[Gap]) -> None:
+def refuse_bad_cuts(mismatches: list[Mismatch]) -> None:
     cause = (
         "A hook that edits that reader's own norm or input is the usual cause, or else dropout (call model.eval()) "
         "or a change to the model since the ablation was made."
     )
-    refuse_unless_close(gaps, "the edges can't be cut exactly", cause)
+    refuse_unless_close(mismatches, "the edges can't be cut exactly", cause)
 
 
 class _Passes(threading.local):
@@ -105,10 +112,10 @@ class CutPass:
         """Note an activation as the user's hooks leave it."""
         self.once(name, lambda activation: self._seen.update({name: activation.clone()}), first=False)
 
-    def _check(self, gap: Callable[[], Gap]) -> None:
+    def _check(self, mismatch: Callable[[], Mismatch]) -> None:
         if self.check is not None:
             with torch.no_grad():
-                self.check([gap()])
+                self.check([mismatch()])
 
     # Joining.
 
@@ -186,7 +193,7 @@ class CutPass:
     def _check_source(self, site: Site, output: Stream) -> None:
         """One position shows whether the heads write what their weights say."""
         z, weights = self._seen[site.hook][:, -1:].transpose(1, 2), self.view.adapter.heads_output(site.layer)
-        self._check(lambda: output_gap(site.layer, weights, z, output[:, -1:], self._rounding))
+        self._check(lambda: output_mismatch(site.layer, weights, z, output[:, -1:], self._rounding))
 
     # Readers.
 
@@ -195,7 +202,7 @@ class CutPass:
             self._seen[stream_name] if norm.rescales else normed,
             self.view.wiring.reader_index[Reader(node)],
         )
-        self._check(lambda: vector_gap(f"the input of {node}", norm(stream), normed, self._rounding))
+        self._check(lambda: vector_mismatch(f"the input of {node}", norm(stream), normed, self._rounding))
         return normed + self.inputs.normed_shifts(slice(index, index + 1), norm, stream).view_as(normed)
 
     def _shifts(self, layer: int, kind: str) -> ByReader:
@@ -211,7 +218,7 @@ class CutPass:
     def _check_projection(self, layer: int, kind: str, projected: Tensor) -> None:
         attention, seen = self.view.attention(layer), self._seen | {hook_name(kind.lower(), layer): projected}
         if attention.shortformer is None or kind == "V":  # Else they hold positions, which padding may have moved.
-            self._check(lambda: projection_gap(layer, attention, kind, seen, self._rounding))
+            self._check(lambda: projection_mismatch(layer, attention, kind, seen, self._rounding))
 
     def _edited(self, layer: int, kind: str, heads: slice, projected: Tensor) -> Tensor:
         """Queries, keys or values, [batch, seq, head, d_head]. Each shared one is edited for one of these heads."""
@@ -247,7 +254,7 @@ class CutPass:
     def _gather_each_head(self, layer: int, call: AttentionCall) -> None:
         """With weights that we can't read: each head's keys and values come from calls on their own inputs."""
         stream, norm = self._seen[hook_name("resid_pre", layer)], self.view.adapter.mixer_norm(layer)
-        self._check(lambda: vector_gap(f"the input of layer {layer}", norm(stream), call.input, self._rounding))
+        self._check(lambda: vector_mismatch(f"the input of layer {layer}", norm(stream), call.input, self._rounding))
         for head in range(self.view.reading.layers[layer].n_heads):
             if self._reaches(layer, slice(head, head + 1), KINDS):
                 own = {kind: call.until(kind, {}, self._shifts(layer, kind.upper())[head])[kind] for kind in "kv"}

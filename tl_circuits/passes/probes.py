@@ -11,7 +11,7 @@ from tl_circuits.core.errors import CircuitsError, check_count
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.inputs.batch import Batch
 from tl_circuits.inputs.reading import Input
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.frequencies import ordinary_tokens
 from tl_circuits.model.hooks import EMBED
 from tl_circuits.model.library import ActivationCache, Model

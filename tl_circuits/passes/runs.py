@@ -11,7 +11,7 @@ from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.progress import progress
 from tl_circuits.inputs.batch import Batch
 from tl_circuits.inputs.reading import as_batch
-from tl_circuits.model.checks import Gap, rounding_of, vector_gap
+from tl_circuits.model.checks import Mismatch, rounding_of, vector_mismatch
 from tl_circuits.model.hooks import LOGITS, has_hooks, output_has_hooks
 from tl_circuits.model.library import ActivationCache
 from tl_circuits.model.parts.norms import Stream
@@ -101,20 +101,20 @@ class Run:
         with announced(self.layout):
             return self.view.record(self.batch.tokens, [LOGITS])[LOGITS]
 
-    def output_gaps(self, final: Stream) -> list[Gap]:
+    def output_mismatches(self, final: Stream) -> list[Mismatch]:
         """Whether this run's logits follow from its final stream. With no hooks there, `read` has shown that."""
         view, real, norm = self.view, self.batch.real, self.view.final_norm
         if self.cache is None:
             if not self.output_is_hooked:
                 return []
             ours = view.unembedding.of_stream(final)
-            return [vector_gap("the vector of logits", ours, self.own_logits(), self.rounding, real)]
+            return [vector_mismatch("the vector of logits", ours, self.own_logits(), self.rounding, real)]
         if _NORMED not in self.cache:
             return []
         # TransformerLens 2 shows the norm's output after the gain and bias, and later versions before.
         theirs = self.cache.unchecked(_NORMED, self.rows)
         before, after = (
-            vector_gap("the final norm's output", ours, theirs, self.rounding, real)
+            vector_mismatch("the final norm's output", ours, theirs, self.rounding, real)
             for ours in (norm.bare(final), norm(final))
         )
-        return [Gap(before.what, before.size.minimum(after.size), before.fails & after.fails)]
+        return [Mismatch(before.what, before.size.minimum(after.size), before.fails & after.fails)]

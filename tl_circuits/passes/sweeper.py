@@ -15,7 +15,7 @@ from tl_circuits.core.statistics import TokenMean
 from tl_circuits.inputs.measures import Logits
 from tl_circuits.inputs.task import Piece, Task
 from tl_circuits.model.anatomy import Site
-from tl_circuits.model.checks import Gap
+from tl_circuits.model.checks import Mismatch
 from tl_circuits.model.hooks import suspended
 from tl_circuits.passes.changes import Change, EdgeChange, sites_of
 from tl_circuits.passes.cut_pass import refuse_bad_cuts
@@ -46,7 +46,7 @@ class Swept:
 class EditedPasses:
     """The passes over one piece. With no `source`, the replacements are resampled from the corrupt prompts.
 
-    The user's hooks act on the corrupt pass only if `corrupt_feels_hooks`. `gaps` collects the checks of cut edges.
+    The user's hooks act on the corrupt pass only if `corrupt_feels_hooks`. `mismatches` has the checks of cuts.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class EditedPasses:
         every_token: bool = False,
     ) -> None:
         self.runner, self.piece, self._every_token = runner, piece, every_token
-        self.gaps: list[Gap] = []
+        self.mismatches: list[Mismatch] = []
         keeps = sites if cuts_edges and "layers" in runner.skips else ()
         self.clean = self.corrupt = runner.record(piece, piece.clean, keeps, for_later=True, every_token=every_token)
         # A hook may make two equal openings differ.
@@ -91,7 +91,7 @@ class EditedPasses:
         start = self.start(first)
         layer = runner.first_layer(min(view.heads.n_layers - 1, *(change.first_layer(view) for change in changes)))
         written = {site: x[:, start:] for site, x in self.clean.sites.items() if site.layer < layer}
-        check = self.gaps.extend if runner.is_hooked else None  # With no hooks, reading the model has checked it.
+        check = self.mismatches.extend if runner.is_hooked else None  # With no hooks, reading the model has checked it.
         hooks = hooks_for_our_pass(view, changes, Fixed(self._values, covered), written, check)
         return runner.logits(
             piece, piece.clean, hooks, earlier=self.clean, layer=layer, start=start, every_token=self._every_token
@@ -125,7 +125,7 @@ class Sweeper:
 
     def sweep(self, cases: Sequence[Case], description: str) -> Swept:
         changes = [change for case in cases for change in case.changes]
-        task, runner, means, gaps = self.task, runner_for(self.task, sites_of(changes)), TokenMean(), []
+        task, runner, means, mismatches = self.task, runner_for(self.task, sites_of(changes)), TokenMean(), []
         cuts_edges = any(isinstance(change, EdgeChange) for change in changes)
         pieces = pieces_for(runner, task, cuts_edges=cuts_edges)
         options = {"cuts_edges": cuts_edges, "corrupt_feels_hooks": self._corrupt_feels_hooks}
@@ -138,11 +138,11 @@ class Sweeper:
                 for case in cases:
                     values.append(piece.measured(self._logits(passes, case), clean_logits) - baseline)
                     if piece is pieces[0] and case is cases[0]:
-                        refuse_bad_cuts(passes.gaps)  # So that a refusal need not wait for the whole sweep.
+                        refuse_bad_cuts(passes.mismatches)  # So that a refusal need not wait for the whole sweep.
                     bar.update()
                 means.add(torch.stack(values), task.measure.counted(piece.rows))
-                gaps += passes.gaps
-        refuse_bad_cuts(gaps)
+                mismatches += passes.mismatches
+        refuse_bad_cuts(mismatches)
 
         mean, errors = means.result()
         check_finite(task, mean)

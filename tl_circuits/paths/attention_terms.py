@@ -21,7 +21,7 @@ from tl_circuits.core.graph import EMBED, Node, Path
 from tl_circuits.core.heads import Head, HeadLike
 from tl_circuits.inputs.positions import OnePosition, one_for_each_row
 from tl_circuits.inputs.reading import Input
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.parts.attention import PerHead
 from tl_circuits.model.parts.norms import Stream
@@ -176,7 +176,7 @@ def _expand(
         sides = _Sides(view, frozen, head)
         parts = sides.of_writers() if order is None else sides.of_paths(order)
         terms[:, rows] = sides.terms(list(parts.values()), None if destinations is None else destinations[rows])
-        frozen.gaps.append(frozen.pattern_gap(head.layer, run.rounding, head.head))
+        frozen.mismatches.append(frozen.pattern_mismatch(head.layer, run.rounding, head.head))
     return list(parts), terms
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from tl_circuits.core.devices import check_fits
 from tl_circuits.core.graph import EMBED, Mlp, Node, Path
 from tl_circuits.core.heads import Head
-from tl_circuits.model.checks import Gap, first_fault, pattern_gap, refuse_unless_close, vector_gap
+from tl_circuits.model.checks import Mismatch, first_fault, pattern_mismatch, refuse_unless_close, vector_mismatch
 from tl_circuits.model.hooks import hook_name
 from tl_circuits.model.parts.attention import Attention, Pattern, PerHead
 from tl_circuits.model.parts.norms import Stream
@@ -38,7 +38,7 @@ class Frozen:
     `layers` may stop short of the last. With `positions`, paths are read at one position of each row, and the axis
     called `read` has length 1. Otherwise it is the whole sequence.
 
-    `gaps` say how far each layer of this rebuilt run is from the model's own.
+    `mismatches` say how far each layer of this rebuilt run is from the model's own.
     """
 
     def __init__(
@@ -56,14 +56,14 @@ class Frozen:
         self.scales: list[Tensor] = []  # What its norm divides each position by.
         self.output_scales: list[Tensor] = []  # The same for a norm on its output; ones if there is none.
         self.constants: list[Stream] = []  # What its biases write, whatever it attends to.
-        self.gaps: list[Gap] = []
+        self.mismatches: list[Mismatch] = []
         self._attention_where_read: list[Float[Tensor, "batch head source"]] = []
 
         stream = self.embedded
         largest_so_far = stream.norm(dim=-1)
         for layer in range(len(layers)):
             stream = self._freeze_layer(layer, stream, view.has_mlps)
-            self.gaps.append(self._layer_gap(layer, stream, largest_so_far, run.rounding))
+            self.mismatches.append(self._layer_mismatch(layer, stream, largest_so_far, run.rounding))
             largest_so_far = largest_so_far.maximum(stream.norm(dim=-1))
         self.final = stream
         self.final_scale = view.final_norm.scale(stream)
@@ -90,23 +90,23 @@ class Frozen:
             stream = stream + self.sources[Mlp(layer)]
         return stream
 
-    def _layer_gap(self, layer: int, stream: Stream, largest_so_far: Tensor, rounding: float) -> Gap:
+    def _layer_mismatch(self, layer: int, stream: Stream, largest_so_far: Tensor, rounding: float) -> Mismatch:
         theirs = self._recorded.get(hook_name("resid_post", layer))
         if theirs is None:  # The user's cache has only patterns.
-            return self.pattern_gap(layer, rounding)
+            return self.pattern_mismatch(layer, rounding)
         what = f"the stream after layer {layer}"
-        return vector_gap(what, stream, theirs, rounding, self.batch.real, summands=largest_so_far)
+        return vector_mismatch(what, stream, theirs, rounding, self.batch.real, summands=largest_so_far)
 
     def pattern(self, layer: int) -> Pattern:
         recorded = self._recorded.get(hook_name("pattern", layer))
         return self.layers[layer].pattern(self.streams[layer]) if recorded is None else recorded
 
-    def pattern_gap(self, layer: int, rounding: float, head: int | None = None) -> Gap:
+    def pattern_mismatch(self, layer: int, rounding: float, head: int | None = None) -> Mismatch:
         """How far the model's own pattern is from the one that the weights give."""
         if hook_name("pattern", layer) not in self._recorded:
-            return self.gaps[layer]  # It was made from the weights, so the check of the stream covers it.
+            return self.mismatches[layer]  # It was made from the weights, so the check of the stream covers it.
         stream = self._recorded.get(hook_name("resid_post", layer - 1), self.streams[layer])
-        return pattern_gap(layer, self.layers[layer], stream, self.pattern(layer), rounding, self.batch.real, head)
+        return pattern_mismatch(layer, self.layers[layer], stream, self.pattern(layer), rounding, self.batch.real, head)
 
     def at_positions(self, x: Float[Tensor, "batch seq ..."]) -> Float[Tensor, "batch read ..."]:
         if self.positions is None:
@@ -186,7 +186,7 @@ Pieces = Iterable[tuple[slice, Frozen]]
 
 
 class _FrozenPieces:
-    """Gives the rows and the frozen run of each piece of an input, and collects their gaps."""
+    """Gives the rows and the frozen run of each piece of an input, and collects their mismatches."""
 
     def __init__(
         self, run: Run, description: str, stop: int | None, positions: OneForEachRow | None, *, may_remake: bool
@@ -195,7 +195,7 @@ class _FrozenPieces:
         self._reaches_logits = stop is None
         self._may_remake = may_remake and run.cache is None and not run.view.is_half
         self._n_layers = run.view.heads.n_layers if stop is None else stop
-        self.gaps: list[Gap] = []
+        self.mismatches: list[Mismatch] = []
         self.has_remade_patterns = False
 
     def __iter__(self) -> Iterator[tuple[slice, Frozen]]:
@@ -203,9 +203,9 @@ class _FrozenPieces:
         for piece in self._run.pieces(self._description):
             frozen = self._freeze(piece, layers)
             yield piece.rows, frozen
-            self.gaps += frozen.gaps
+            self.mismatches += frozen.mismatches
             if self._reaches_logits:
-                self.gaps += piece.output_gaps(frozen.final)
+                self.mismatches += piece.output_mismatches(frozen.final)
 
     def _freeze(self, piece: Run, layers: list[Attention]) -> Frozen:
         view = piece.view
@@ -228,18 +228,18 @@ def on_frozen_run(
 ) -> _Answer:
     """What `compute` makes of the run, frozen a few rows at a time, up to layer `stop` or else to the logits.
 
-    A run that the weights don't explain is refused. `compute` may add checks of its own to each piece's `gaps`. All
-    are read together at the end, so that a GPU is not kept waiting after each piece.
+    A run that the weights don't explain is refused. `compute` may add checks of its own to each piece's `mismatches`.
+    All are read together at the end, so that a GPU is not kept waiting after each piece.
     """
     pieces = _FrozenPieces(run, description, stop, positions, may_remake=True)
     answer = compute(pieces)
-    fault = first_fault(pieces.gaps)
+    fault = first_fault(pieces.mismatches)
     if fault is not None and pieces.has_remade_patterns:
         # The patterns that the weights give are not quite the model's own, so those must be held after all.
         del answer
         pieces = _FrozenPieces(run, description, stop, positions, may_remake=False)
         answer = compute(pieces)
-        fault = first_fault(pieces.gaps)
+        fault = first_fault(pieces.mismatches)
     if fault is not None:
         refuse_unless_close([fault], "its paths would not add up")
     return answer

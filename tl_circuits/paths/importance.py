@@ -20,7 +20,7 @@ from tl_circuits.core.statistics import TokenMean
 from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.scored import Scored, scored_predictions
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.hooks import attached, hook_name
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.parts.norms import Stream
@@ -32,7 +32,7 @@ from tl_circuits.results.display import Display
 from tl_circuits.results.findings import TermImportance
 from tl_circuits.results.tables import Table
 
-Split = Literal["layer", "head"]
+SplitBy = Literal["layer", "head"]
 
 
 def _streams_without_heads(frozen: Frozen) -> list[Stream]:
@@ -55,7 +55,7 @@ def _passes(frozen: Frozen) -> Iterator[Stream]:
         yield total
 
 
-def _first_order_parts(frozen: Frozen, split: Split) -> Iterator[Stream]:
+def _first_order_parts(frozen: Frozen, split: SplitBy) -> Iterator[Stream]:
     """What each layer, or each head, writes when it reads no other head."""
     for layer, x in enumerate(_streams_without_heads(frozen)[:-1]):
         attention, z = frozen.layers[layer], frozen.z(layer, x)
@@ -67,7 +67,7 @@ def _first_order_parts(frozen: Frozen, split: Split) -> Iterator[Stream]:
 
 
 def _first_order_savings(
-    frozen: Frozen, split: Split, streams: list[Stream], losses: Float[Tensor, "order batch seq"]
+    frozen: Frozen, split: SplitBy, streams: list[Stream], losses: Float[Tensor, "order batch seq"]
 ) -> Float[Tensor, "2 part batch seq"]:
     """The loss that each part saves when it is added first, and when it is added last."""
     alone, given_others = [], []
@@ -77,7 +77,7 @@ def _first_order_savings(
     return torch.stack([torch.stack(alone), torch.stack(given_others)])
 
 
-def _measure_orders(view: View, scored: Scored, split: Split | None, pieces: Pieces) -> tuple[TokenMean, TokenMean]:
+def _measure_orders(view: View, scored: Scored, split: SplitBy | None, pieces: Pieces) -> tuple[TokenMean, TokenMean]:
     """Each order's loss and reduction, and the savings of order 1's parts."""
     orders, parts = TokenMean(), TokenMean()
     loss_of_guessing = math.log(view.n_outputs)
@@ -95,7 +95,7 @@ def _frame(labels: dict[str, Any], **columns: Tensor) -> pd.DataFrame:
     return pd.DataFrame(labels | {name: values.numpy() for name, values in columns.items()})
 
 
-def _split_table(view: View, split: Split, parts: TokenMean, scored: Scored) -> Table:
+def _split_table(view: View, split: SplitBy, parts: TokenMean, scored: Scored) -> Table:
     labels = [str(head) for head in view.heads.all()] if split == "head" else range(view.heads.n_layers)
     (alone, given), (alone_error, error) = parts.result()
     return Table(
@@ -114,7 +114,7 @@ def term_importance(
     model: Model,
     input: Input,
     *,
-    split: Split | None = None,
+    split: SplitBy | None = None,
     positions: Positions | None = None,
     cache: ActivationCache | None = None,
 ) -> TermImportance:
@@ -190,7 +190,7 @@ def _measure_cuts(run: Run, scored: Scored, pieces: Pieces) -> TokenMean:
     means = TokenMean()
     for rows, frozen in pieces:
         # The patterns are made afresh here, so an edit to the real ones would count as an effect of the cut.
-        frozen.gaps += [frozen.pattern_gap(layer, run.rounding) for layer in range(len(frozen.layers))]
+        frozen.mismatches += [frozen.pattern_mismatch(layer, run.rounding) for layer in range(len(frozen.layers))]
         piece = Run(run.view, run.entire, rows=rows)
         losses = torch.stack([frozen.losses(_without_composition(piece, frozen, kind)) for kind in "QKV"])
         increases = losses - frozen.losses(frozen.final)

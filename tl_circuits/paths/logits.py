@@ -22,7 +22,7 @@ from tl_circuits.core.heads import Head
 from tl_circuits.core.vocabulary import TokensLike
 from tl_circuits.inputs.positions import OnePosition
 from tl_circuits.inputs.reading import Input
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import ActivationCache, Model
 from tl_circuits.model.parts.attention import future
 from tl_circuits.model.parts.norms import Stream

@@ -28,7 +28,7 @@ from tl_circuits.training.optimiser import Optimiser
 from tl_circuits.training.processes import Processes, deferred_interrupt
 from tl_circuits.training.recipe import Recipe
 from tl_circuits.training.setup import frozen_weights, identity_of_frozen, refuse_edits
-from tl_circuits.training.task import Task
+from tl_circuits.training.task import TrainingTask
 from tl_circuits.training.text import Text
 
 Callback = Callable[[Model, dict[str, float]], object]
@@ -53,7 +53,7 @@ class Outputs:
 
 
 class TrainingRun:
-    def __init__(self, view: View, data: Text | Task, recipe: Recipe, outputs: Outputs, bfloat16: bool) -> None:
+    def __init__(self, view: View, data: Text | TrainingTask, recipe: Recipe, outputs: Outputs, bfloat16: bool) -> None:
         self.model, self.data, self.recipe, self.outputs = view.model, data, recipe, outputs
         self.device, self.tokenizer, self.start_token = view.device, data.tokenizer, view.vocabulary.stated_start
         architecture, known = architecture_of(self.model, "train"), provenance(self.model)

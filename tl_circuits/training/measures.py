@@ -7,7 +7,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from tl_circuits.core.devices import tiles
-from tl_circuits.model.borrowing import borrowed
+from tl_circuits.model.analysis import set_for_analysis
 from tl_circuits.model.frequencies import ordinary_tokens
 from tl_circuits.model.hooks import suspended
 from tl_circuits.model.library import Model
@@ -46,7 +46,7 @@ def task_figures(model: Model, rows: Int[Tensor, "rows seq"], counted: Bool[Tens
     view, length = View(model), counted.shape[1]
     loss = n_right = 0.0
     numbers_per_row = length * max(view.d_model, view.n_outputs, view.heads.n_heads * length)
-    with borrowed(model), suspended(model), torch.no_grad():
+    with set_for_analysis(model), suspended(model), torch.no_grad():
         for part in tiles(len(rows), numbers_per_row, view.device):
             tokens, counts = rows[part].to(view.device), counted[part].to(view.device)
             logits, targets = view.take(view.run(tokens[:, :-1]))[counts], tokens[:, 1:][counts]

@@ -8,8 +8,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.model.analysis import set_for_analysis
 from tl_circuits.model.architecture import Architecture, Weights
-from tl_circuits.model.borrowing import borrowed
 from tl_circuits.model.hooks import has_hooks, suspended
 from tl_circuits.model.library import Model
 from tl_circuits.model.parameters import live_weight
@@ -59,7 +59,7 @@ def refuse_edits(view: View, tokens: Int[Tensor, "batch seq"]) -> None:
     if not has_hooks(view.model):
         return
     tokens = tokens.to(view.device)
-    with borrowed(view.model), torch.no_grad():
+    with set_for_analysis(view.model), torch.no_grad():
         hooked = view.run(tokens)
         with suspended(view.model):
             plain = view.run(tokens)

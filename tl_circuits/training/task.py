@@ -51,7 +51,7 @@ def _digest(values: Tensor) -> str:
     return digest.hexdigest()
 
 
-class Task:
+class TrainingTask:
     """A step's rows depend on the seed and the step alone, so resuming needs no other state."""
 
     def __init__(self, source: Stored | Sampled, loss_positions: Any, view: View, recipe: Recipe) -> None:

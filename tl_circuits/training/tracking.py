@@ -15,7 +15,7 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU, DtypeName, working_dtype
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.progress import progress
-from tl_circuits.model.borrowing import borrowed
+from tl_circuits.model.analysis import set_for_analysis
 from tl_circuits.model.frequencies import TokenUse
 from tl_circuits.model.library import Model
 from tl_circuits.model.loading import load, names_many_steps
@@ -102,7 +102,7 @@ def _analyse(model: Model, analysis: Analysis, tokens: TokenUse) -> Result:
 
 
 def _token_use(model: Model) -> TokenUse:
-    with borrowed(model), torch.no_grad():
+    with set_for_analysis(model), torch.no_grad():
         return TokenUse.of(View(model))
 
 

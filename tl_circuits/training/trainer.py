@@ -31,7 +31,7 @@ from tl_circuits.training.loop import Callback, Outputs, TrainingRun
 from tl_circuits.training.processes import joined
 from tl_circuits.training.recipe import DEFAULT_STEPS, Recipe, default_batch_size
 from tl_circuits.training.rows import Sampler, as_source, is_task
-from tl_circuits.training.task import Task
+from tl_circuits.training.task import TrainingTask
 from tl_circuits.training.text import Text
 
 
@@ -168,7 +168,7 @@ def train(
             bfloat16=bfloat16,
             checkpoints=path is not None,
         )
-        data = Text(corpus, view, recipe) if source is None else Task(source, loss_positions, view, recipe)
+        data = Text(corpus, view, recipe) if source is None else TrainingTask(source, loss_positions, view, recipe)
         run = TrainingRun(view, data, recipe, outputs, bfloat16)
         run.rehearse(processes)
 

@@ -17,7 +17,7 @@ from tl_circuits.core.errors import check_choice, check_count
 from tl_circuits.core.ngrams import BigramCounts
 from tl_circuits.core.progress import progress
 from tl_circuits.core.vocabulary import TokensLike
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.frequencies import Frequencies, check_predictable, frequencies, out_tokens
 from tl_circuits.model.library import Model

@@ -8,7 +8,7 @@ from tl_circuits.core.devices import CPU, check_fits
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.core.heads import Head, HeadLike, HeadsLike
 from tl_circuits.core.vocabulary import TokensLike
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read

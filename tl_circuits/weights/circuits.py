@@ -17,7 +17,7 @@ from tl_circuits.core.devices import check_fits, working_dtype
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.core.heads import Head, HeadLike, HeadsLike
 from tl_circuits.core.topk import top_k
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import CircuitMatrix, Model, factored
 from tl_circuits.model.probe import Part

@@ -18,7 +18,7 @@ from tl_circuits.core.devices import check_fits, gaussian, generator
 from tl_circuits.core.errors import check_choice
 from tl_circuits.core.lowrank import Thin, pair_norms, reduce_outer, unit
 from tl_circuits.core.progress import progress
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.parts.attention import Attention, future
 from tl_circuits.model.support import read

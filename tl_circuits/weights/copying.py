@@ -18,7 +18,7 @@ from tl_circuits.core.devices import CPU, gaussian, generator, vocabulary_tiles
 from tl_circuits.core.errors import check_count
 from tl_circuits.core.heads import Head, HeadsLike, by_layer
 from tl_circuits.core.progress import progress
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.frequencies import trained_tokens
 from tl_circuits.model.library import Model

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import check_choice, check_count
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.frequencies import frequencies
 from tl_circuits.model.hooks import hook_name, suspended

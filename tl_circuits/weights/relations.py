@@ -10,7 +10,7 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.vocabulary import Token
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read

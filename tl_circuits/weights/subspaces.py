@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, tiles
 from tl_circuits.core.lowrank import Thin, pair_norms, pair_products, reduce_outer, unit
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import Model
 from tl_circuits.model.parts.attention import Attention

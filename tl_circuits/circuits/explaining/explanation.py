@@ -16,7 +16,7 @@ from tl_circuits.circuits.patching import patch
 from tl_circuits.circuits.tracing.trace import trace
 from tl_circuits.core.graph import EMBED, KINDS, LOGITS
 from tl_circuits.core.vocabulary import Token
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import EVERY_PART, read
 from tl_circuits.model.view import View

@@ -94,7 +94,9 @@ class OneRun:
         check_fits("Holding each head's pattern and output", n_bytes, view.device, "Shorten the prompt.")
         run = Run.of(view, question.prompt)
         self.frozen = Frozen(run, view.attention_layers(), None, holds_patterns=True)
-        refuse_unless_close(self.frozen.gaps + run.output_gaps(self.frozen.final), "its effects would not add up")
+        refuse_unless_close(
+            self.frozen.mismatches + run.output_mismatches(self.frozen.final), "its effects would not add up"
+        )
 
         self.written = self.frozen.embedded.new_empty(shape)
         self.written[0] = self.frozen.embedded[0]

@@ -16,7 +16,7 @@ from tl_circuits.inputs.metrics import Metric
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.spans import Spans
 from tl_circuits.inputs.task import Task
-from tl_circuits.model.borrowing import analysis
+from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read
 from tl_circuits.passes.replacements import Mode, check_mode

@@ -21,7 +21,7 @@ from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.progress import progress
 from tl_circuits.inputs.measures import Logits, kl_divergence
 from tl_circuits.inputs.task import Piece, Task
-from tl_circuits.model.checks import Gap
+from tl_circuits.model.checks import Mismatch
 from tl_circuits.passes.cut_pass import refuse_bad_cuts
 from tl_circuits.passes.replacements import Means, Mode, Source, Zeros
 from tl_circuits.passes.runner import of_columns
@@ -104,7 +104,7 @@ class Judge:
     def _outcomes(self, masks: Sequence[Mask]) -> list[Outcome]:
         """Of the clean prompts, of the corrupt ones, and of each circuit."""
         view = self.task.view
-        gaps: list[Gap] = []
+        mismatches: list[Mismatch] = []
         table = torch.zeros(2 + len(masks), 2, len(self.task), dtype=view.dtype, device=view.device)
         with progress(None, "Testing circuits", total=len(self._pieces) * len(table)) as bar:
             for piece in self._pieces:
@@ -112,8 +112,8 @@ class Judge:
                 for outcome, logits in zip(table, self._runs(passes, masks), strict=True):
                     outcome[:, piece.rows] = torch.stack([measured(passes, logits), next_token_kl(passes, logits)])
                     bar.update()
-                gaps, passes.gaps = gaps + passes.gaps, []
-        refuse_bad_cuts(gaps)
+                mismatches, passes.mismatches = mismatches + passes.mismatches, []
+        refuse_bad_cuts(mismatches)
         table = table.to(CPU).double()[..., self.rows]
         check_finite(self.task, table)
         return [Outcome(*outcome) for outcome in table]

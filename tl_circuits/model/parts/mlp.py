@@ -11,7 +11,6 @@ from torch import Tensor
 from tl_circuits.core.devices import CPU
 from tl_circuits.model.parts.norms import Norm, Stream
 
-Neurons = Float[Tensor, "... seq d_mlp"]
 Activation = Callable[[Tensor], Tensor]
 
 _ELEMENTWISE: tuple[Activation, ...] = (

@@ -14,7 +14,7 @@ class Measured(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding:
+class Verdict:
     claim: str
     paper: str
     bar: str

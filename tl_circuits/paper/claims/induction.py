@@ -9,7 +9,7 @@ from tl_circuits.circuits.ablation import ablate_edge
 from tl_circuits.core.heads import Head
 from tl_circuits.model.library import Model
 from tl_circuits.model.view import View
-from tl_circuits.paper.claims.finding import Finding, Measured, untrained_like
+from tl_circuits.paper.claims.finding import Measured, Verdict, untrained_like
 from tl_circuits.paper.head_scores import head_scores
 from tl_circuits.paper.in_context import copy_losses
 from tl_circuits.paper.induction import induction_circuit
@@ -82,8 +82,8 @@ def _corner(model: Model, circuit: InductionCircuit) -> tuple[Measured, Measured
     return _in_corner(heads), _in_corner(untrained[untrained["head"].isin(heads["head"])])
 
 
-def induction(one: Model, two: Model) -> Iterator[Finding]:
-    yield Finding(
+def induction(one: Model, two: Model) -> Iterator[Verdict]:
+    yield Verdict(
         claim="Induction appears with two layers, and not with one",
         paper="two layers only",
         bar="0.5 or more; the control must not reach 0.3",
@@ -91,7 +91,7 @@ def induction(one: Model, two: Model) -> Iterator[Finding]:
         control_name="one layer",
         control=_best_score(one, 0.3),
     )
-    yield Finding(
+    yield Verdict(
         claim="It works on random tokens",
         paper="it does",
         bar="the second copy is 2 nats easier than the first, and than a reversed one",
@@ -101,7 +101,7 @@ def induction(one: Model, two: Model) -> Iterator[Finding]:
     )
     circuit = induction_circuit(two)
     ours, control = _k_composition(two, circuit)
-    yield Finding(
+    yield Verdict(
         claim="It comes from K-composition with a previous-token head",
         paper="K-composition only",
         bar="the K edges cost over half the gain, and Q and V under a quarter",
@@ -110,7 +110,7 @@ def induction(one: Model, two: Model) -> Iterator[Finding]:
         control=control,
     )
     ours, control = _corner(two, circuit)
-    yield Finding(
+    yield Verdict(
         claim="Its heads sit in the positive QK/OV corner",
         paper="all, at the extreme",
         bar="both above 0.7 for every head",

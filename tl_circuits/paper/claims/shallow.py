@@ -9,7 +9,7 @@ from tl_circuits.core.errors import CircuitsError
 from tl_circuits.model.library import Model
 from tl_circuits.model.view import View
 from tl_circuits.paper.bugs import skip_trigram_bugs
-from tl_circuits.paper.claims.finding import Finding, Measured, untrained_like
+from tl_circuits.paper.claims.finding import Measured, Verdict, untrained_like
 from tl_circuits.paper.fidelity import table_fidelity
 from tl_circuits.paths.importance import term_importance
 from tl_circuits.weights.bigrams import bigrams
@@ -32,8 +32,8 @@ def _bigram_loss(model: Model, corpus: Corpus) -> Measured:
     )
 
 
-def zero_layers(model: Model, corpus: Corpus) -> Iterator[Finding]:
-    yield Finding(
+def zero_layers(model: Model, corpus: Corpus) -> Iterator[Verdict]:
+    yield Verdict(
         claim="Zero layers learn bigrams",
         paper="the optimum is the bigram log-likelihood",
         bar="nearer to the bigrams' loss than to the unigrams'",
@@ -77,11 +77,11 @@ def _bugs(model: Model, corpus: Corpus) -> tuple[Measured, Measured]:
     )
 
 
-def one_layer(model: Model, corpus: Corpus) -> Iterator[Finding]:
+def one_layer(model: Model, corpus: Corpus) -> Iterator[Verdict]:
     untrained = untrained_like(model)
     figures, halves = _tables(model, corpus)
     control_figures, control_halves = _tables(untrained, corpus)
-    yield Finding(
+    yield Verdict(
         claim="One layer is bigrams plus skip-trigrams",
         paper="an identity",
         bar="each saves 0.1 nats, and a table beats even attention by 10 points; the control must do neither",
@@ -89,7 +89,7 @@ def one_layer(model: Model, corpus: Corpus) -> Iterator[Finding]:
         control_name="untrained",
         control=Measured(control_figures, any(control_halves)),
     )
-    yield Finding(
+    yield Verdict(
         claim="Most one-layer heads copy",
         paper="10 of 12, by eigenvalues",
         bar=f"over half have positivity above {MOSTLY_POSITIVE}, and a quarter of tokens in their own top five",
@@ -98,7 +98,7 @@ def one_layer(model: Model, corpus: Corpus) -> Iterator[Finding]:
         control=_copying_heads(untrained),
     )
     bugs, uncrossed = _bugs(model, corpus)
-    yield Finding(
+    yield Verdict(
         claim="Skip-trigram bugs exist",
         paper="keep ... in -> bay",
         bar="they cost two standard errors above 0, and more than 19 in 20 of the random sets",

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from tl_circuits.core.corpus import Corpus
 from tl_circuits.inputs.reading import as_batch
-from tl_circuits.model.borrowing import borrowed
+from tl_circuits.model.analysis import set_for_analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.view import View
-from tl_circuits.paper.claims.finding import Finding, Measured, untrained_like
+from tl_circuits.paper.claims.finding import Measured, Verdict, untrained_like
 from tl_circuits.paper.in_context import in_context_score
 from tl_circuits.paths.importance import term_importance
 from tl_circuits.paths.logits import expand_logits
@@ -25,7 +25,7 @@ def _largest_error(terms: Tensor, logits: Tensor) -> Measured:
 def _path_sums(model: Model, corpus: Corpus) -> tuple[Measured, Measured]:
     """With every path, and without those through two heads."""
     rows = as_batch(View(model), corpus)[:8]
-    with borrowed(model):
+    with set_for_analysis(model):
         logits = model(rows.tokens)[:, :-1]
     of_next_token = logits.gather(-1, rows.tokens[:, 1:, None])[..., 0].detach()
     paths = expand_logits(model, rows)
@@ -45,9 +45,9 @@ def _learns_more(deep: InContextScore, shallow: InContextScore) -> Measured:
     )
 
 
-def two_layers(one: Model, two: Model, corpus: Corpus) -> Iterator[Finding]:
+def two_layers(one: Model, two: Model, corpus: Corpus) -> Iterator[Verdict]:
     ours, control = _path_sums(two, corpus)
-    yield Finding(
+    yield Verdict(
         claim="Paths sum to the logits",
         paper="an identity",
         bar="under 1e-4",
@@ -56,7 +56,7 @@ def two_layers(one: Model, two: Model, corpus: Corpus) -> Iterator[Finding]:
         control=control,
     )
     direct, single_heads, virtual_heads = term_importance(two, corpus).df["reduction"]
-    yield Finding(
+    yield Verdict(
         claim="Virtual heads matter far less than single heads",
         paper="about 0.3 nats against 5.2",
         bar="under a quarter as much, with the larger saving 0.1 nats",
@@ -65,7 +65,7 @@ def two_layers(one: Model, two: Model, corpus: Corpus) -> Iterator[Finding]:
         control=_far_less(single_heads, direct),
     )
     shallow = in_context_score(one, corpus)
-    yield Finding(
+    yield Verdict(
         claim="Two layers learn more in context than one",
         paper="much more",
         bar="two standard errors below one layer's score, and below 0",
