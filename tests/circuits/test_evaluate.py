@@ -10,7 +10,10 @@ from slow_model import Cut, SlowModel, graph_of
 
 import tl_circuits as tlc
 from tl_circuits.circuits.search.controls import random_circuits
-from tl_circuits.circuits.search.given import read_circuit
+from tl_circuits.circuits.search.given import parts_named, read_circuit
+from tl_circuits.circuits.search.judge import Judge
+from tl_circuits.circuits.search.masks import Mask
+from tl_circuits.inputs.task import Task
 from tl_circuits.model.support import read
 
 THROUGH_VALUES = {("embed", (1, 2), "V"), ((1, 2), "logits", None)}
@@ -135,6 +138,20 @@ def test_a_head_that_works_against_the_answer_is_kept():
             getattr(attention, name)[0] = getattr(attention, name)[2] * (-0.3 if name == "W_O" else 1)
     found = tlc.find_circuit(model, clean, corrupt, target=answers, versus=corrupt[:, 2])
     assert found.heads == [(1, 2), (1, 0)] and found.faithfulness == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("parts", ["edges", "nodes", "neurons"])
+def test_the_gradient_of_a_soft_mask_equals_finite_differences(parts):
+    slow = SlowJudge()
+    view = read(slow.model)
+    task = Task.of(view, *slow.pairs, 3, None, None)
+    with torch.no_grad():
+        judge = Judge(task, parts_named(view, parts), list(range(5)))
+        passes = judge.new_passes(task.pieces_of([judge.rows])[0])
+    kept = torch.linspace(0.2, 0.8, judge.parts.size, dtype=torch.float64)[None].requires_grad_()
+    assert torch.autograd.gradcheck(
+        lambda x: judge.logits(passes, Mask(judge.parts, x))[..., 3].sum(), kept, fast_mode=True
+    )
 
 
 def held_out_rows(n_pairs, seed=0):

@@ -42,6 +42,10 @@ HOOKS = {
     "ReLU autoencoder": (STREAM, lambda x: (x @ ENCODER).relu() @ ENCODER.T),
     "JumpReLU": ("blocks.1.hook_mlp_out", lambda x: x * (x > 0.3)),
     "TopK": (STREAM, largest_features),
+    "extremes": (
+        STREAM,
+        lambda x: torch.maximum(x, x.flip(-1)) - x.amax(1, keepdim=True) * x.min(-1).values[..., None],
+    ),
     "in place": ("blocks.1.attn.hook_z", turn_a_head_in_place),
     "custom function": ("blocks.0.mlp.hook_post", Cube.apply),
     "on keys": ("blocks.1.attn.hook_k", torch.tanh),

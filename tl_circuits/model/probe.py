@@ -178,13 +178,13 @@ class _Probe:
         yield vector_mismatch("the vector of logits", ours, self.seen[LOGITS], FLOAT32_ROUNDING)
 
     def fault(self, part: Part, layers: Iterable[int] | None = None) -> str | None:
-        gaps_of: Callable[[int], Iterator[Mismatch]] = getattr(self, part)
+        mismatches_of: Callable[[int], Iterator[Mismatch]] = getattr(self, part)
         if layers is None:
             layers = range(1 if part in _OUTSIDE_THE_LAYERS else self.view.heads.n_layers)
         mismatches: list[Mismatch] = []
         for layer in layers:
             try:
-                mismatches.extend(gaps_of(layer))
+                mismatches.extend(mismatches_of(layer))
             except torch.OutOfMemoryError:
                 raise
             except _UNREADABLE as error:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
@@ -44,7 +45,7 @@ def hooks_for_our_pass(
     to_edges = [change for change in changes if isinstance(change, EdgeChange)]
 
     def join(embedded: Tensor, hook: Any) -> None:
-        under_way = pass_of(view.model, lambda: view)
+        under_way = pass_of(view.model, view.differentiable if torch.is_grad_enabled() else lambda: view)
         under_way.check = check
         under_way.join(to_edges, replacement, written)
 

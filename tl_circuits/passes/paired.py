@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,12 +24,14 @@ from tl_circuits.passes.rules import (
     SPELLED_OUT,
     Pair,
     chord_slope,
+    extreme_rule,
     logarithmic_mean,
 )
 
 Rule = Callable[[Tensor], Tensor]
 
 _SOFTMAXES = frozenset({"softmax", "log_softmax", "logsumexp"})
+_EXTREMES = frozenset({"max", "min", "amax", "amin"})
 _TAKES_A_STEP = frozenset({"to", "type", "type_as", "float", "double", "mul", "rmul", "imul"})
 _READS_VALUES = frozenset({"item", "tolist", "numpy", "bool", "float", "int"})
 
@@ -177,6 +180,15 @@ class Paired(TorchFunctionMode):
 
         return with_rule(x, y, rule)
 
+    def _extreme(self, name: str, x: Tensor, found: Any, dim: int) -> Any:
+        """`found` is the values, or the values and their indices."""
+        with self.paused():
+            here, y = x.detach(), found[0] if isinstance(found, tuple) else found
+            kept = y if y.ndim == x.ndim else y.unsqueeze(dim)
+            twin = self.twin(name, x.shape, lambda: (here.clone(), kept))
+            y = with_rule(x, y.clone(), twin and partial(extreme_rule, (here, twin[0]), (kept, twin[1]), dim))
+        return type(found)((y, found[1])) if isinstance(found, tuple) else y
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         full_name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if full_name == "_set_grad_enabled" and self._ignores_no_grad and not self.n_pauses:
@@ -221,12 +233,15 @@ class Paired(TorchFunctionMode):
             with self:
                 y = SPELLED_OUT[name](x.clone() if is_in_place else x, *rest, **kwargs)
         if y is None and is_live(x) and not is_live(rest) and not is_live(list(kwargs.values())):
+            dim = rest[0] if rest else kwargs.get("dim")
             if name in ELEMENTWISE:
                 y = self.chord(
                     name, lambda value: function(value.clone() if is_in_place else value, *rest, **kwargs), x
                 )
-            elif name in _SOFTMAXES and isinstance(dim := rest[0] if rest else kwargs.get("dim"), int):
+            elif name in _SOFTMAXES and isinstance(dim, int):
                 y = self._softmax(name, x, function(x.detach(), *rest, **kwargs), dim)
+            elif name in _EXTREMES and isinstance(dim, int):
+                return self._extreme(name, x, function(x.detach(), *rest, **kwargs), dim)
             elif name in COMPARISONS:
                 return self._comparison(name, lambda value: function(value, *rest, **kwargs), x)
         return x.copy_(y) if is_in_place and y is not None else y

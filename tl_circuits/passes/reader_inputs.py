@@ -7,6 +7,8 @@ The residual stream is a sum, so one reader can be shown another source without 
 For all the readers at one depth, that is one product.
 """
 
+from dataclasses import dataclass, field
+
 import torch
 from einops import einsum
 from jaxtyping import Float
@@ -18,10 +20,20 @@ from tl_circuits.model.parts.norms import Norm, Stream
 from tl_circuits.model.view import View
 from tl_circuits.passes.changes import EdgeChange, mask_of
 from tl_circuits.passes.replacements import Replacement
+from tl_circuits.passes.stacking import Stack
 
 ByReader = Float[Tensor, "reader batch seq d_model"]
 ByWriter = Float[Tensor, "writer batch seq d_model"]
 Weights = Float[Tensor, "#batch #seq writer reader"]
+
+
+@dataclass
+class _Moves:
+    """Each writer's replacement, less what it wrote."""
+
+    stack: Stack
+    sites: list[Site] = field(default_factory=list)  # Those in the stack, earliest first.
+    before_norms: dict[Site, ByWriter] = field(default_factory=dict)  # Of heads that a norm follows.
 
 
 class ReaderInputs:
@@ -30,7 +42,7 @@ class ReaderInputs:
     def __init__(self, view: View) -> None:
         self._view = view
         self.replacements: dict[EdgeChange, Replacement] = {}
-        self._moves: dict[EdgeChange, dict[Site, ByWriter]] = {}  # Each writer's replacement, less what it wrote.
+        self._moves: dict[EdgeChange, _Moves] = {}
         self._covered: dict[EdgeChange, Mask | None] = {}
         self._normed_outputs: dict[Site, tuple[Norm, Stream]] = {}  # Of layers that have a norm after their heads.
 
@@ -42,7 +54,14 @@ class ReaderInputs:
                 if covered is not None:
                     move = move.flatten(2).where(covered[..., None], 0).view_as(move)
                 self._covered[change] = covered
-                self._moves.setdefault(change, {})[site] = self._in_the_stream(site, activation, move)
+                if change not in self._moves:
+                    self._moves[change] = _Moves(Stack(sum(map(self._view.n_units, change.sites))))
+                moves, move = self._moves[change], self._in_the_stream(site, activation, move)
+                if site in self._normed_outputs:
+                    moves.before_norms[site] = move
+                else:
+                    moves.sites.append(site)
+                    moves.stack.append(move)
 
     def _in_the_stream(self, site: Site, activation: Tensor, move: Tensor) -> ByWriter:
         if site.units != "heads":
@@ -79,19 +98,18 @@ class ReaderInputs:
         total: Tensor | float = 0.0
         before_norms: dict[Site, ByReader] = {}
 
-        def product(change: EdgeChange, sites: list[Site]) -> ByReader:
+        def product(change: EdgeChange, sites: list[Site], moves: ByWriter) -> ByReader:
             mask = torch.cat([weights[change][:, :, writers_at[site]] for site in sites], 2)
-            moves = torch.cat([self._moves[change][site] for site in sites])
             return einsum(mask, moves, "batch seq writer reader, writer batch seq d -> reader batch seq d")
 
         for change in weights:
-            earlier = [site for site in self._moves[change] if writers_at[site].start < n_sources]
-            if plain := [site for site in earlier if site not in self._normed_outputs]:
-                shifts = product(change, plain)
+            moves = self._moves[change]
+            if earlier := [site for site in moves.sites if writers_at[site].start < n_sources]:
+                shifts = product(change, earlier, moves.stack.first(len(earlier)))
                 total = shifts if isinstance(total, float) else total + shifts
-            for site in earlier:
-                if site in self._normed_outputs:
-                    before_norms[site] = before_norms.get(site, 0) + product(change, [site])
+            for site, move in moves.before_norms.items():
+                if writers_at[site].start < n_sources:
+                    before_norms[site] = before_norms.get(site, 0) + product(change, [site], move)
         for site, shifts in before_norms.items():  # Such a norm is not linear, so it is applied with and without them.
             norm, summed = self._normed_outputs[site]
             total = total + norm(summed + shifts) - norm(summed)

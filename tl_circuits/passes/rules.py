@@ -152,6 +152,20 @@ def made_exact(g: Float[Tensor, "... n"], step: Float[Tensor, "... n"], wanted: 
     return g + step * (missing / squared_length.where(squared_length > 0, 1))
 
 
+def extreme_rule(inputs: Pair, outputs: Pair, dim: int, g: Tensor) -> Tensor:
+    """For a maximum or a minimum along `dim`. It goes to the two runs' winners, in the shares that make it exact.
+
+    Were either one the winner in both runs, the output would move as it does. The true move lies between those two.
+    """
+    places = [(x == y).to(x.dtype).argmax(dim, keepdim=True) for x, y in zip(inputs, outputs, strict=True)]
+    first, second = ((inputs[0] - inputs[1]).gather(dim, place) for place in places)
+    share = ((outputs[0] - outputs[1] - second) / (first - second)).nan_to_num(0.5, 0.5, 0.5).clamp(0, 1)
+    g = g.view_as(share)
+    return (
+        torch.zeros_like(inputs[0]).scatter_add(dim, places[0], g * share).scatter_add(dim, places[1], g * (1 - share))
+    )
+
+
 class NormRule:
     """The rules, chained by hand through a norm that we have read, so that many vectors can cross it at once.
 
@@ -232,6 +246,14 @@ def _cross_entropy(x: Tensor, target: Tensor, **options: Any) -> Tensor | None:
     return F.nll_loss(x.log_softmax(min(1, x.ndim - 1)), target, **options)
 
 
+def _larger(x: Any, y: Any = None, **_: Any) -> Tensor | None:
+    return x + (y - x).relu() if isinstance(y, Tensor) else None
+
+
+def _smaller(x: Any, y: Any = None, **_: Any) -> Tensor | None:
+    return x - (x - y).relu() if isinstance(y, Tensor) else None
+
+
 # Each gives None for a call that it does not cover.
 SPELLED_OUT: dict[str, Callable[..., Tensor | None]] = {
     "layer_norm": _layer_norm,
@@ -245,6 +267,10 @@ SPELLED_OUT: dict[str, Callable[..., Tensor | None]] = {
     "div": _quotient,
     "truediv": _quotient,
     "true_divide": _quotient,
+    "max": _larger,
+    "maximum": _larger,
+    "min": _smaller,
+    "minimum": _smaller,
     "pow": _power,
     "square": lambda x: x * x,
     "cross_entropy": _cross_entropy,
