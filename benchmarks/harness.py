@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import gc
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -16,6 +17,12 @@ from typing import Any
 
 import psutil
 import torch
+
+# For a busy machine: `ONE_CORE=1` counts the processor's time on one thread, in one round.
+ONE_CORE = os.environ.get("ONE_CORE") == "1"
+_clock, _ROUNDS = (time.process_time, 1) if ONE_CORE else (time.perf_counter, 3)
+if ONE_CORE:
+    torch.set_num_threads(1)
 
 Case = Callable[[argparse.Namespace], dict[str, Any]]
 
@@ -51,13 +58,13 @@ def measure(function: Callable[[], Any], device: str) -> Measured:
 
     watcher = threading.Thread(target=watch)
     watcher.start()
-    start = time.perf_counter()
+    start = _clock()
     try:
         with torch.no_grad():
             value = function()
         if device != "cpu":
             getattr(torch, torch.device(device).type).synchronize()
-        seconds = time.perf_counter() - start
+        seconds = _clock() - start
     finally:
         done.set()
         watcher.join()
@@ -65,7 +72,7 @@ def measure(function: Callable[[], Any], device: str) -> Measured:
     return Measured(seconds, (peak - sizes[0]) / 1e6, value, (seconds,))
 
 
-def race(*functions: Callable[[], Any], device: str, rounds: int = 3) -> list[Measured]:
+def race(*functions: Callable[[], Any], device: str, rounds: int = _ROUNDS) -> list[Measured]:
     """Each one's best time and highest extra memory. They take turns, so that all meet the same noise."""
     runs: list[list[Measured]] = [[] for _ in functions]
     for _ in range(rounds):

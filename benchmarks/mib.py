@@ -43,6 +43,7 @@ def main() -> None:
     parser.add_argument("circuit", nargs="?", help="a circuit in MIB's JSON, to score beside ours")
     parser.add_argument("--reversed", action="store_true", help="its helpful edges are negative")
     parser.add_argument("--tested", type=int, default=64, help="how many pairs score, after the 128 that rank")
+    parser.add_argument("--found", help="find_circuit's result on those 128, if you have saved it")
     options = parser.parse_args()
 
     model = tlc.load("gpt2")
@@ -50,7 +51,8 @@ def main() -> None:
     print(__doc__)
     traced = tlc.trace(model, **ranking, n_paths=0).df
     report("trace", model, traced.assign(score=traced["effect"]), scoring)
-    refined = tlc.find_circuit(model, **ranking).ranking.df
+    found = tlc.load_circuit(options.found) if options.found else tlc.find_circuit(model, **ranking)
+    refined = found.ranking.df
     report("refined", model, refined.assign(score=refined["score"] * np.sign(refined["effect"])), scoring)
     if options.circuit:
         given = tlc.load_circuit(options.circuit).ranking.df

@@ -250,7 +250,7 @@ def check_total(model, family):
 def check_nodes(model):
     """A layer whose heads can't be read is one node."""
     has_heads = "L1H2" in map(str, read(model).wiring.writers)
-    node, name = ("L1H2", "blocks.1.attn.hook_z") if has_heads else ("ATTN1", "blocks.1.mixer.hook_out")
+    node, name = ("L1H2", "blocks.1.attn.hook_z") if has_heads else ("ATTN1", read(model).reading.layers[1].mixer_out)
     effect, other = (
         tlc.patch(model, TOKENS, OTHER, **ANSWER, nodes=node).tensor[0],
         model.run_with_cache(OTHER, names_filter=name)[1],
@@ -306,6 +306,14 @@ def test_any_other_model_is_right_or_refused_as_the_table_says(family):
             verdicts[group] = "refused"
     assert verdicts == documented()[family]
     assert "bigrams" in tlc.report(model, TOKENS).json()
+
+
+@pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
+@pytest.mark.parametrize(("family", "unread"), [("LFM2", [0, 2]), ("DeepSeek V3", [0, 1, 2])])
+def test_a_layer_whose_heads_cannot_be_told_apart_is_one_node(family, unread):
+    nodes = tlc.patch(model_of(family, "raw"), TOKENS, OTHER, **ANSWER).df["node"]
+    assert [node for node in nodes if node.startswith("ATTN")] == [f"ATTN{layer}" for layer in unread]
+    assert nodes.str.fullmatch(r"L\dH\d").sum() == 4 * (3 - len(unread))
 
 
 def test_a_run_is_checked_at_its_own_length():

@@ -109,6 +109,8 @@ def read_layer(block: Any, layer: int, seen: Mapping[str, Tensor]) -> Layer:
     absent = before.new_zeros(())
     z, mlp_out, neurons = (seen.get(hook_name(name, layer), absent) for name in ("z", "mlp_out", "post"))
     shows_heads = mixer == "attn" and z.ndim == 4 and z.shape[:2] == before.shape[:2]
+    if shows_heads and (pattern := seen.get(hook_name("pattern", layer))) is not None:
+        shows_heads = z.shape[2] == pattern.shape[1]  # Where values and keys differ in width, `z` may be cut wrongly.
     has_mlp = mlp_out.shape == before.shape
     # In a mixture of experts, `hook_post` is only one expert's, or is the MLP's output under another name.
     has_experts = has_mlp and any("expert" in name for name, _ in block.mlp.named_modules())

@@ -173,7 +173,6 @@ class Adapter(ABC):
     def heads_output(self, layer: int) -> HeadsOutput:
         attention = self.model.blocks[layer].attn
         W_O, b_O = self.take(attention.W_O), self.take_optional(getattr(attention, "b_O", None))
-        W_O = W_O.reshape(self.cfg.n_heads, -1, W_O.shape[2])  # Values may be wider than the keys that `d_head` counts.
         b_O = W_O.new_zeros(W_O.shape[2]) if b_O is None else b_O
         return HeadsOutput(W_O, b_O, self._output_norm(layer, "ln1_post"))
 
