@@ -369,5 +369,6 @@ def test_a_model_with_an_offloaded_layer_is_traced_and_patched_and_says_why_its_
     )
     for analysis in (tlc.patch, tlc.trace):
         close(*(analysis(each, TOKENS, OTHER, **ANSWER).tensor for each in (model, model_of("Llama 2", "raw"))), 1e-4)
+    assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())
     with pytest.raises(tlc.CircuitsError, match="offloaded"):
         tlc.composition(model, "K")

@@ -5,6 +5,7 @@ from models import SHAPE, sums
 
 import tl_circuits as tlc
 
+SUMS = sums()
 TEXT = torch.randint(1, SHAPE["d_vocab"], (600,), generator=torch.Generator().manual_seed(0))
 
 
@@ -77,9 +78,7 @@ ANALYSES = {
     "find_circuit": lambda m, x: tlc.find_circuit(m, x, x.roll(1, 1), target=3),
     "positivity_plane": lambda m, x: tlc.positivity_plane(m, "L0H1"),
     "table_fidelity": lambda m, x: tlc.table_fidelity(m, x),
-    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(
-        m, sums(), sources=range(1, 9), k=20, min_count=1, window=1
-    ),
+    "skip_trigram_bugs": lambda m, x: tlc.skip_trigram_bugs(m, SUMS, sources=range(1, 9), k=20, min_count=1, window=1),
 }
 
 

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from analyses import RESULTS
+from analyses import RESULTS, TEXT
 from models import close, differ, random_model, random_tokens, small_model, wired_induction
 from toys import ANSWERS, sorter, sorting
 
@@ -107,6 +107,7 @@ EVERY = RESULTS | {
     "bigrams": lambda m, x: tlc.bigrams(m, [3, 4], k=37),
     "bigrams, backward": lambda m, x: tlc.bigrams(m, 3, k=37, direction="backward"),
     "skip_trigrams, by weights": lambda m, x: tlc.skip_trigrams(m, sources=[1, 2], destinations=3, outs=[1, 5]),
+    "skip_trigrams": lambda m, x: tlc.skip_trigrams(m, corpus=TEXT),  # Enough for two models to share some.
     "spectrum": lambda m, x: tlc.ov_eigenvalues(m),
     "patch": lambda m, x: tlc.patch(m, x, x.flip(0), target=3),
     "trace": lambda m, x: tlc.trace(m, x, x.flip(0), target=3),

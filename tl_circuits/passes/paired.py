@@ -32,6 +32,7 @@ Rule = Callable[[Tensor], Tensor]
 
 _SOFTMAXES = frozenset({"softmax", "log_softmax", "logsumexp"})
 _EXTREMES = frozenset({"max", "min", "amax", "amin"})
+_HANDLES_A_WEIGHT = frozenset({"__get__", "to"})
 _TAKES_A_STEP = frozenset({"to", "type", "type_as", "float", "double", "mul", "rmul", "imul"})
 _READS_VALUES = frozenset({"item", "tolist", "numpy", "bool", "float", "int"})
 
@@ -195,6 +196,10 @@ class Paired(TorchFunctionMode):
             return None
         if full_name == "__set__":
             return function(*args, **kwargs)
+        if full_name in _HANDLES_A_WEIGHT and isinstance(args[0], nn.Parameter):
+            # Offloading replaces weights during a pass, and must find each as it is.
+            found = function(*args, **kwargs)
+            return found.detach() if isinstance(found, Tensor) and found is not args[0] else found
         args, kwargs = _usable(args), {key: _usable(value) for key, value in kwargs.items()}
         if self.n_pauses or full_name == "__get__":
             return function(*args, **kwargs)
