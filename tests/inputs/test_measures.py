@@ -106,6 +106,7 @@ def test_an_expansion_is_centred_and_its_offset_makes_it_sum(model):
     assert "offset" not in tlc.expand_logits(model, CLEAN[0], target=7, versus=8, position=-1).labels
 
 
+@pytest.mark.skipif(MAJOR < 4, reason="an older bridge takes only a tokenizer that was loaded by name")
 def test_an_answer_is_the_piece_that_running_text_has_and_not_a_byte():
     from tokenizers import Tokenizer, decoders, models, normalizers
     from transformers import PreTrainedTokenizerFast

@@ -177,6 +177,12 @@ class _Probe:
         ours = view.unembedding.of_stream(final)
         yield vector_mismatch("the vector of logits", ours, self.seen[LOGITS], FLOAT32_ROUNDING)
 
+    def reads_the_bare_stream(self) -> bool:
+        """Whether the first layer does, with no norm before it."""
+        shown = self.seen.get("blocks.0.attn.hook_in")
+        is_bare = shown is not None and shown.equal(self._get("resid_pre", 0))
+        return is_bare or not self.view.first_norm.rescales
+
     def fault(self, part: Part, layers: Iterable[int] | None = None) -> str | None:
         mismatches_of: Callable[[int], Iterator[Mismatch]] = getattr(self, part)
         if layers is None:
@@ -223,7 +229,7 @@ def _weight_faults(probe: _Probe) -> dict[str, str | None]:
     if any(layer.ends_in_norm for layer in probe.layers):
         return dict.fromkeys(("edges", "mlp", *parts), "it uses post-norm")
     faults: dict[str, str | None] = {"edges": probe.fault("edges")}
-    if probe.layers and view.final_norm.rescales and not view.first_norm.rescales:
+    if probe.layers and view.final_norm.rescales and probe.reads_the_bare_stream():
         return faults | dict.fromkeys(("mlp", *parts), "it uses post-norm, on what each layer writes")
     faults |= {part: probe.fault(part) for part in parts}
     if faults["neurons"]:  # An MLP that we can't read as neurons may still be run as it is.
