@@ -40,7 +40,7 @@ NOUNS = [
         "boy",
         "cat",
         "ship",
-        "desk",
+        "hill",
         "shop",
         "sign",
         "tool",

@@ -174,8 +174,12 @@ def test_each_family_in_bfloat16(family):
     close(
         tlc.expand_logits(half, TOKENS, target=7).tensor.sum(0),
         tlc.expand_logits(widened, TOKENS, target=7).tensor.sum(0),
-        0.5,
+        1e-4,
     )
+    with tlc.ablate(half, "L2H0", mode="zero"), pytest.raises(tlc.CircuitsError, match="would not add up"):
+        tlc.expand_logits(half, TOKENS, target=7)
+    with tlc.ablate(half, [], freeze_patterns=TOKENS):
+        assert (log_p(half) - log_p(widened)).norm() < 2 * rounding
     assert tlc.induction_circuit(half, threshold=1e-9).tensor.isfinite().all()
 
 

@@ -99,7 +99,8 @@ def _pattern_hooks(run: Run) -> list[Hook]:
     real, expected = batch.as_given(batch.real), batch.as_given(embedded)
 
     def check_input(embedded: Tensor) -> None:
-        if embedded.shape != expected.shape or not torch.equal(view.take(embedded)[real], expected[real]):
+        rounding = 4 * torch.finfo(view.raw_W_E.dtype).eps  # The user's own pass may be in half precision.
+        if embedded.shape != expected.shape or not view.take(embedded)[real].allclose(expected[real], rounding):
             raise CircuitsError("The patterns were frozen on other tokens. Run the input given as freeze_patterns.")
 
     return freezing_hooks(view, patterns, check_input)

@@ -36,7 +36,7 @@ class Run:
     def __init__(self, view: View, batch: Batch, cache: Cache | None = None, rows: slice = slice(None)) -> None:
         self.view, self.cache, self.rows = view, cache, rows
         self.entire, self.batch = batch, batch[rows]
-        self.rounding = rounding_of(view.raw_W_E.dtype)
+        self.rounding = rounding_of(view.dtype if cache is None else view.raw_W_E.dtype)
 
     @classmethod
     def of(cls, view: View, input: Any, cache: ActivationCache | None = None, *, min_length: int = 1) -> "Run":
@@ -68,7 +68,7 @@ class Run:
         if self.cache is not None:
             cached = self.cache.get(names, self.rows)
             return cached if reduce is None else [reduce(activation) for activation in cached]
-        with announced(self.layout):
+        with announced(self.layout), self.view.in_float32():
             seen = self.view.record(self.batch.tokens, names, reduce)
         return [seen[name] for name in names]
 
@@ -98,7 +98,7 @@ class Run:
         return output_has_hooks(model)
 
     def own_logits(self) -> Float[Tensor, "batch seq vocab"]:
-        with announced(self.layout):
+        with announced(self.layout), self.view.in_float32():
             return self.view.record(self.batch.tokens, [LOGITS])[LOGITS]
 
     def output_mismatches(self, final: Stream) -> list[Mismatch]:
