@@ -34,7 +34,10 @@ class PositionGroups:
         """`is_answer` is as wide as the prompts and their answers together."""
         prompts = prompts.to(CPU)
         labels, of_token = _by_index(prompts) if spans is None else _by_span(prompts, vocabulary, spans)
-        texts = [_shared_text(prompts, vocabulary, of_token == group) for group in range(len(labels))]
+        texts = [
+            None if label == OTHER else _shared_text(prompts, vocabulary, of_token == group)
+            for group, label in enumerate(labels)
+        ]
         of_token = torch.nn.functional.pad(of_token, (0, is_answer.shape[1] - prompts.length), value=-1)
         if is_answer.any():
             return cls([*labels, ANSWER], [*texts, None], of_token.masked_fill(is_answer, len(labels)))

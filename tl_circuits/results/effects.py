@@ -72,7 +72,8 @@ class NodeEffects(_Effects):
             return self._by_position()
         frame = self.df
         is_on_grid = frame["node"].str.fullmatch(_GRID_NAMES) | frame["node"].str.contains("hook_resid")
-        if is_on_grid.all() and frame["node"].str.match(r"L\d+H|MLP").any():
+        is_scattered = len(frame) <= min(_MOST_ROWS, 2 * frame["layer"].nunique())  # A map would be mostly empty.
+        if is_on_grid.all() and not is_scattered and frame["node"].str.match(r"L\d+H|MLP").any():
             return self._by_head(frame)
         rows = by_size(frame).head(_MOST_ROWS)
         options: dict[str, Any] = {"errors": rows["standard_error"], "title": self.title, "unit": self.display.unit}
