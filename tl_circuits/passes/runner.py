@@ -156,7 +156,9 @@ def _working_skips(view: View) -> frozenset[str]:
         (piece,) = task.pieces_of([[0, 1]])
         whole = Runner(view, ()).logits(piece, piece.clean, every_token=True)
         possible = [skip for skip in SKIPS if skip != "opening" or view.adapter.takes_key_values()]
-        kept["skips"] = frozenset(skip for skip in possible if _works(Runner(view, [skip]), piece, whole))
+        if not _works(Runner(view, possible), piece, whole):  # Usually all do, and one trial is far quicker than four.
+            possible = [skip for skip in possible if _works(Runner(view, [skip]), piece, whole)]
+        kept["skips"] = frozenset(possible)
     return frozenset(kept["skips"])
 
 
