@@ -1,11 +1,11 @@
 """The one runner. Every pass is the model's own, whether plain, edited by hooks, or paired.
 
-It skips what a pass does not need: the layers below a change, an opening that an earlier pass has run, and the logits
-that are not scored. Each kind of skip is first tried on a few tokens, and used only if it gives the model's own
-logits. With the user's hooks on the model, which may look at anything, nothing is skipped.
+It skips what a pass does not need: the layers below a change, an opening that an earlier pass has run, and what leads
+only to logits that are not scored. Each kind of skip is first tried on a few tokens, and used only if it gives the
+model's own logits. With the user's hooks on the model, which may look at anything, nothing is skipped.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +28,7 @@ from tl_circuits.model.view import View
 from tl_circuits.passes.cut_pass import end_pass
 from tl_circuits.passes.layout import Layout, announced
 
-SKIPS = ("layers", "opening", "positions", "tokens")  # The last two are of the logits.
+SKIPS = ("layers", "opening", "last MLP", "positions", "tokens")  # The last two are of the logits.
 
 
 @dataclass
@@ -63,11 +63,13 @@ class Runner:
         layer: int = 0,
         start: int = 0,
         every_token: bool = False,
+        trims_last_mlp: bool = False,
         **options: Any,
     ) -> Logits:
         """Those that the piece's measure needs, or at the same places those of `every_token`.
 
-        The layers below `layer` and the positions before `start` are as they were in the `earlier` pass.
+        The layers below `layer` and the positions before `start` are as they were in the `earlier` pass. Pass
+        `trims_last_mlp` only if no hook looks at that MLP or at what comes of it.
         """
         view, places = self.view, piece.places - start
         columns = None if every_token else piece.columns
@@ -86,6 +88,9 @@ class Runner:
                 stack.enter_context(replacing(block, partial(_as_before, output, start)))
             if columns is not None and "tokens" in self.skips:
                 stack.enter_context(replacing(unwrap(view.model.unembed), partial(self._only, columns)))
+            if trims_last_mlp and "last MLP" in self.skips and view.has_mlps:
+                mlp = view.model.blocks[-1].mlp
+                stack.enter_context(replacing(mlp, partial(_only_at_places, mlp.forward, places)))
             with view.in_float32():
                 logits = view.run(tokens[:, start:], **options).to(view.device, view.dtype)
 
@@ -134,6 +139,12 @@ def _at_places(values: Tensor, places: Tensor) -> Tensor:
     return values.gather(1, places.to(values.device)[..., None].expand(-1, -1, values.shape[2]))
 
 
+def _only_at_places(forward: Callable[[Tensor], Tensor], places: Tensor, x: Tensor) -> Tensor:
+    """An MLP's output at these places, and zero at the others."""
+    output = forward(_at_places(x, places))
+    return torch.zeros_like(x).scatter(1, places.to(x.device)[..., None].expand_as(output), output)
+
+
 def of_columns(logits: Tensor, columns: Tensor) -> Tensor:
     """Each row's logits of its own few tokens."""
     return logits.gather(-1, columns.view(len(columns), *[1] * (logits.ndim - 2), -1).expand(*logits.shape[:-1], -1))
@@ -167,7 +178,8 @@ def _works(runner: Runner, piece: Piece, whole: Logits) -> bool:
     start, last_layer = runner.first_run(piece.width // 2), runner.first_layer(runner.view.heads.n_layers - 1)
     try:
         earlier = runner.record(piece, piece.clean, for_later=True)
-        tries = [runner.logits(piece, piece.clean, earlier=earlier, layer=n, start=start) for n in {1, last_layer}]
+        run = partial(runner.logits, piece, piece.clean, earlier=earlier, start=start, trims_last_mlp=True)
+        tries = [run(layer=layer) for layer in {1, last_layer}]
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
         return False
     error = (torch.stack([earlier.logits, *tries]) - of_columns(whole, piece.columns)).abs().max()

@@ -94,8 +94,20 @@ class EditedPasses:
         check = self.mismatches.extend if runner.is_hooked else None  # With no hooks, reading the model has checked it.
         hooks = hooks_for_our_pass(view, changes, Fixed(self._values, covered), written, check)
         return runner.logits(
-            piece, piece.clean, hooks, earlier=self.clean, layer=layer, start=start, every_token=self._every_token
+            piece,
+            piece.clean,
+            hooks,
+            earlier=self.clean,
+            layer=layer,
+            start=start,
+            every_token=self._every_token,
+            trims_last_mlp=all(map(self._is_before_last_mlp, changes)),
         )
+
+    def _is_before_last_mlp(self, change: Change) -> bool:
+        if isinstance(change, EdgeChange):
+            return False
+        return change.site.units == "heads" or change.site.layer < self.runner.view.heads.n_layers - 1
 
 
 def runner_for(task: Task, sites: list[Site]) -> Runner:
