@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from models import MAJOR, close, own_logits, random_tokens, skip_if_offline, token_losses
+from models import MAJOR, InFloat64, close, own_logits, random_tokens, skip_if_offline, token_losses
 from tasks import PUBLISHED_HEADS, indirect_object
 
 import tl_circuits as tlc
@@ -119,8 +119,8 @@ def test_no_glitch_token_tops_gpt2s_tables():
 @pytest.mark.download
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_raw_processed_and_in_half_precision(name, monkeypatch):
-    # The frequency estimate takes a pass, and Pythia's own pass is far off in half precision.
-    monkeypatch.setattr("tl_circuits.model.frequencies._predicted", lambda view: torch.ones(view.vocabulary.size))
+    if name == PYTHIA:  # Two of its passes differ enough to move the estimate, and so the tokens that a probe draws.
+        monkeypatch.setattr("tl_circuits.model.frequencies._predicted", lambda view: torch.ones(view.vocabulary.size))
     model = pretrained(name)
     tokens = tlc.repeated_tokens(model, batch=2, length=12)
     assert Runner(View(model)).skips >= set(SKIPS) - ({"opening"} if MAJOR < 4 else set())
@@ -139,21 +139,22 @@ def test_each_family_raw_processed_and_in_half_precision(name, monkeypatch):
 
     def of_runs(model, tokens=tokens):
         with torch.no_grad():
-            ablated = model.run_with_hooks(tokens, fwd_hooks=tlc.ablate(model, head, reference=tokens).hooks)
+            ablated = model.run_with_hooks(tokens, fwd_hooks=tlc.ablate(model, head).hooks)
             change = token_losses(ablated.float(), tokens) - token_losses(model(tokens).float(), tokens)
         swept = tlc.ablation_sweep(model, tokens, heads=head).tensor
-        close(swept[head], change.mean(), 2e-3 if model.W_E.dtype == torch.float32 else 0.05)
+        close(swept[head], change.mean(), 2e-3)
         return [swept, tlc.ablation_sweep(model, tokens, heads=[(layer - 1, 0)], target=head, kind="K").tensor]
 
     weights, runs = of_weights(model), of_runs(model)
-    # In half precision the host's own pass differs, so its runs are compared only with themselves.
     half = tlc.load(name, device="cpu").to(torch.bfloat16)
-    assert of_runs(half, tokens[:1, :8])[1][layer - 1, 0].isfinite()
+    swept_in_half = tlc.ablation_sweep(half, tokens, heads=head).tensor
     rounded = of_weights(half)
     for ours, theirs in zip(rounded, weights, strict=True):
         close(ours, theirs, 0.05)
+    widened = half.to(torch.float32)
+    close(swept_in_half, tlc.ablation_sweep(widened, tokens, heads=head).tensor, 2e-3)
     if name == PYTHIA and MAJOR >= 4:  # Cast back, it keeps its rounded rotary rates, and must still be read.
-        for ours, theirs in zip(of_weights(half.to(torch.float32)), rounded, strict=True):
+        for ours, theirs in zip(of_weights(widened), rounded, strict=True):
             close(ours, theirs, 1e-4)
     if hasattr(model, "enable_compatibility_mode"):
         processed = tlc.load(name, device="cpu")
@@ -169,7 +170,13 @@ def test_rounding_in_a_published_model_is_not_taken_for_a_misreading(name, monke
     """Pythia's attention scores are so large that two float32 passes of it differ in the third decimal."""
     model, (clean, corrupt, answer) = pretrained(name), indirect_object(2)
     graph, last = tlc.trace(model, clean, corrupt, **answer, n_paths=1), (model.cfg.n_layers - 1, 0)
-    assert graph.df.query("source == 'embed'")["effect"].sum() == pytest.approx(graph.total, abs=1e-3)
+    if name == PYTHIA:  # Its scores pass 100,000, where float32 moves in steps of 0.008. Only float64 can be exact.
+        with InFloat64():
+            exact = tlc.trace(tlc.load(name, device="cpu").to(torch.float64), clean, corrupt, **answer, n_paths=0)
+        assert exact.nodes.tensor[0].item() == pytest.approx(exact.total, abs=1e-6)
+        close(graph.tensor, exact.tensor, 5e-3)
+    else:
+        assert graph.nodes.tensor[0].item() == pytest.approx(graph.total, abs=1e-3)
     monkeypatch.setattr("tl_circuits.paths.frozen._HELD_PATTERNS", 0)
     terms = tlc.expand_logits(model, clean, position=-1, **answer).tensor
     assert terms.sum(0).mean().item() == pytest.approx(graph.clean, abs=0.02)
