@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import shutil
 import signal
 import threading
 
@@ -109,3 +110,12 @@ def marked_up_model():
     tokenizer = tlc.read_corpus(["plain words"], vocab_size=257).tokenizer
     tokenizer.add_tokens(["<b>", "</script>", "&amp;", "<img src=x>", "<!--"])
     return tlc.attn_only(2, tokenizer=tokenizer, d_model=16, n_heads=2, d_head=4, n_ctx=40, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])

@@ -1,6 +1,6 @@
 """The page of one prediction: its numbers against the model and the slower analyses, its sentences, and a browser."""
 
-import csv
+import copy
 import html
 import json
 import re
@@ -8,8 +8,10 @@ from itertools import combinations
 from xml.etree import ElementTree
 
 import families
+import numpy as np
 import pytest
 import torch
+from browsing import MARKUP, glide_to
 from commands import run_cli
 from models import (
     MAJOR,
@@ -22,17 +24,24 @@ from models import (
     skip_if_offline,
     wired_induction,
 )
-from test_report_in_browser import MARKUP, browser  # noqa: F401
 from toys import sorter
 
 import tl_circuits as tlc
+from tl_circuits.circuits.explaining import weights
+from tl_circuits.core.graph import parse_node
+from tl_circuits.plots.layout import NODE_HEIGHT, Link, Place, lay_out
 
-PROMPT, CORRUPT = "import zipfile, shutil\nimport zipfile, sh", "import zipfile, osutil\nimport zipfile, sh"
+PROMPT = "import zipfile, shutil\nimport zipfile, sh"
 ANSWER = {"target": 3, "versus": 8}
+MLPS = {"attn_only": False, "d_mlp": 9}
 
 
 def frames(report):
     return {name: result.df for name, result in report.results.items()}
+
+
+def about(report):
+    return json.loads(report.json())
 
 
 def column(frame, key, value):
@@ -43,115 +52,101 @@ def numbers_of(series):
     return torch.tensor(series.tolist(), dtype=torch.float64)
 
 
-def edges_into(frame, target, kind):
-    return column(frame[(frame["target"] == target) & (frame["kind"] == kind)], "source", "effect")
-
-
-def drawn_heads(report):
-    return {name for name in report.results["diagram"].df["source"] if re.fullmatch(r"L\d+H\d+", name)}
+def drawn(report, pattern=r"L\d+H\d+"):
+    return {name for name in report.results["diagram"].df["source"] if re.fullmatch(pattern, name)}
 
 
 def prose(report):
     return html.unescape(re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", report.html(), flags=re.DOTALL))
 
 
-def by_side(model, tokens, head, side):
-    """[destination, source] scores for each writer of the query or the key, from the expansion of one head."""
-    grouped = tlc.expand_attention(model, tokens, head).by(side)
-    return dict(zip(grouped.labels, grouped.tensor[:, 0], strict=True))
-
-
-def check_against_the_expansions(model, tokens, tolerance):
-    """The direct effects, and the last drawn head's tokens and writers."""
-    found = frames(tlc.explain(model, tokens, **ANSWER))
-    direct = tlc.expand_logits(model, tokens, position=-1, **ANSWER).by("head")
-    ours = column(found["nodes"], "node", "direct").rename({"embed": "direct"})
-    close(numbers_of(ours[direct.labels[:-1]]), direct.tensor[:-1].flatten(), tolerance)
-
-    row = found["heads"].iloc[-1]
-    sources, writers = (found[name][found[name]["head"] == row["head"]] for name in ("sources", "writers"))
-    seen = slice(row["destination"] + 1)
-    weighted = tlc.attention(model, tokens, heads=row["head"]).tensor[0, 0, row["destination"], seen]
-    close(numbers_of(sources["moved"]), weighted / weighted.sum(), tolerance)
-    for side in ("query", "key"):
-        rows = {name: scores[row["destination"]] for name, scores in by_side(model, tokens, row["head"], side).items()}
-        leads = torch.stack([rows[name][row["source"]] - rows[name].nanmean() for name in writers["writer"]])
-        close(numbers_of(writers[side]), leads, tolerance)
-    differ(writers["query"].tolist(), writers["key"].tolist())
-
-    last_head = found["heads"][found["heads"]["destination"] == tokens.shape[1] - 1]["head"].iloc[-1]
-    theirs = tlc.term_sources(model, tokens, f"* -> {last_head}", position=-1, **ANSWER).tensor.flatten()
-    close(numbers_of(found["sources"].query(f"head == '{last_head}'")["direct"]), theirs, tolerance)
+@torch.no_grad()
+def log_probability(model, rows, answer):
+    """The mean over the rows, from the model's plain pass."""
+    logits = model(torch.cat([rows, torch.tensor([answer] * len(rows))], 1))
+    scored = getattr(logits, "logits", logits)[:, rows.shape[1] - 1 : -1].log_softmax(-1)
+    return scored[:, range(len(answer)), answer].sum(1).mean()
 
 
 @pytest.fixture(scope="module")
 def induction(mini_2l):
-    return tlc.explain(mini_2l, PROMPT, corrupt=CORRUPT)
+    return tlc.explain(mini_2l, PROMPT)
 
 
-@pytest.mark.parametrize("options", [{"attn_only": False, "d_mlp": 9}, {"positions": "rotary"}])
-def test_one_run_is_divided_as_the_expansions_divide_it(options):
-    model = random_model(2, **options)
-    check_against_the_expansions(model, random_tokens(model, 1, 7), 1e-8)
+@pytest.fixture(scope="module")
+def with_mlps():
+    model = random_model(2, **MLPS)
+    tokens, corrupt = random_tokens(model, 2, 7)[:, None]
+    return model, tokens, corrupt, tlc.explain(model, tokens, corrupt=corrupt, **ANSWER)
 
 
-def test_positions_that_never_enter_the_stream_still_steer(mini_2l):
-    check_against_the_expansions(mini_2l, mini_2l.to_tokens(PROMPT), 2e-3)
+@pytest.mark.parametrize(("span", "answer"), [(None, [3]), ([2, 4], [3]), (None, [3, 5, 2])])
+def test_with_one_prompt_the_tokens_share_out_the_difference_from_scrambled_ones(span, answer):
+    model = random_model(2, **MLPS)
+    tokens = random_tokens(model, 1, 7)
+    report = tlc.explain(model, tokens, target=answer, span=span, seed=4)
+    twins = tlc.scrambled(model, tokens, span, seed=4)
+    found, clean = frames(report), log_probability(model, tokens, answer)
+    for shares in (found["tokens"]["effect"], found["nodes"]["direct"]):
+        close(shares.sum(), clean - log_probability(model, twins, answer))
+    differ(found["tokens"]["effect"].sum(), clean - log_probability(model, tlc.scrambled(model, tokens, span), answer))
+    close(np.log(found["answer"]["probability"]).sum(), clean)
+
+    tested = found["tokens"].dropna(subset="replaced")
+    assert tested["position"].tolist() == (twins != tokens).any(0).nonzero()[:, 0].tolist()
+    assert (found["tokens"].drop(tested.index)["effect"] == 0).all() and (span is None or len(tested) == 2)
+    for row in tested.itertuples():
+        one_changed = tokens.repeat(len(twins), 1)
+        one_changed[:, row.position] = twins[:, row.position]
+        close(np.float64(row.replaced), clean - log_probability(model, one_changed, answer))
+    differ(numbers_of(tested["replaced"]), numbers_of(tested["effect"]))
 
 
 @pytest.mark.skipif(MAJOR < 4, reason="the tiny families are bridges")
-@pytest.mark.parametrize("family", ["Pythia", "Llama 3.1", "Qwen3", "Gemma 2"])
-def test_other_families(family):
-    model = families.bridge(family)
-    tokens, corrupt = 1 + random_tokens(model, 2, 8)[:, None] % 200
-    check_against_the_expansions(model, tokens, 2e-3)
-    report = tlc.explain(model, tokens, corrupt=corrupt, target=3)
-    logits = families.plain(family)(torch.cat([tokens, corrupt])).logits[:, -1]
-    clean_value, corrupt_value = logits[:, 3] - logits.mean(-1)
-    close(report.results["nodes"].df["direct"].sum(), clean_value - corrupt_value, 2e-3)
-    assert ("caps its logits" in json.dumps(json.loads(report.json())["notes"])) == (family == "Gemma 2")
+@pytest.mark.parametrize(
+    ("family", "missing"),
+    [
+        ("Pythia", set()),
+        ("Gemma 2", set()),
+        ("Mixtral", {"neurons"}),
+        ("Mamba", {"neurons", "heads", "token_effects"}),
+        ("OPT-350m", {"token_effects"}),
+        ("OLMo 2", {"token_effects"}),
+    ],
+)
+def test_other_families_lose_only_what_cannot_be_read(family, missing):
+    model, plain = families.bridge(family), families.plain(family)
+    tokens = 1 + random_tokens(model, 1, 8) % 200
+    report = tlc.explain(model, tokens, target=3)
+    difference = log_probability(plain, tokens, [3]) - log_probability(plain, tlc.scrambled(model, tokens), [3])
+    close(report.results["tokens"].df["effect"].sum(), difference, 2e-3)
+    assert {"neurons", "heads", "token_effects"} - report.results.keys() == missing
+    text = prose(report)
+    assert ("weights can't be read" in text) == (missing == {"token_effects"}) and not re.search(r"\bnan\b", text)
+    assert ("no edges" in text) == report.results["edges"].df.empty == (family == "OPT-350m")
 
 
-def test_a_value_edge_is_the_sum_of_the_paths_through_it():
-    model = random_model(3, n_heads=2)
+def test_what_a_hook_adds_is_drawn_and_the_hook_stays():
+    model = random_model(2, **MLPS)
     tokens = random_tokens(model, 1, 7)
-    edges = tlc.explain(model, tokens, **ANSWER).results["edges"].df
-    paths = tlc.expand_logits(model, tokens, position=-1, **ANSWER)
-    from_embedding = [label for label in paths.labels if label.startswith("L1H0")]
-    close(edges_into(edges, "L1H0", "V")["embed"], sum(paths[label].sum() for label in from_embedding))
-    through = [label for label in paths.labels if label.startswith("L0H1 -> L1H0")]
-    close(edges_into(edges, "L1H0", "V")["L0H1"], sum(paths[label].sum() for label in through))
-    differ(edges_into(edges, "L1H0", "V")["L0H1"], paths["L0H1 -> L1H0"].sum())
+    unhooked = about(tlc.explain(model, tokens, target=3))["value"]
+    with model.hooks([("blocks.0.hook_resid_post", lambda stream, hook: stream + 3 * stream.tanh())]):
+        report = tlc.explain(model, tokens, target=3)
+        close(np.float64(about(report)["value"]), log_probability(model, tokens, [3]))
+    differ(about(report)["value"], unhooked)
+    assert drawn(report, "blocks.*") and "what a hook or another part adds" in prose(report)
 
 
-def test_query_and_key_edges_each_divide_what_a_head_gains_over_even_attention():
-    model = random_model(2, norm=None, positions="rotary")
-    tokens = random_tokens(model, 1, 7)
-    with torch.no_grad():
-        for name in ("b_Q", "b_K", "b_V", "b_O"):  # No edge carries these.
-            for block in model.blocks:
-                getattr(block.attn, name).zero_()
-    edges = tlc.explain(model, tokens, **ANSWER).results["edges"].df
-    with torch.no_grad():
-        sharp = model(tokens)[0, -1]
-        model.blocks[1].attn.W_Q[2] = 0
-        gain = sharp - model(tokens)[0, -1]
-    for kind in "QK":
-        close(edges_into(edges, "L1H2", kind).sum(), gain[3] - gain[8])
-        differ(edges_into(edges, "L1H1", kind).sum(), gain[3] - gain[8])
-
-
-def test_with_a_corrupt_prompt_the_edges_are_traced_and_the_largest_nodes_patched():
-    model = random_model(2, attn_only=False, d_mlp=9)
-    tokens, corrupt = random_tokens(model, 2, 7)[:, None]
-    found = frames(tlc.explain(model, tokens, corrupt=corrupt, **ANSWER))
-    graph = tlc.trace(model, tokens, corrupt, n_paths=0, **ANSWER)
+def test_the_edges_are_traced_and_the_largest_nodes_patched(with_mlps):
+    model, tokens, corrupt, report = with_mlps
+    found, graph = frames(report), tlc.trace(model, tokens, corrupt, n_paths=0, **ANSWER)
     both = found["edges"].merge(graph.df, on=["source", "target", "kind"])
     assert len(both) == len(graph.df)
     close(numbers_of(both["effect_x"]), numbers_of(both["effect_y"]))
 
     nodes = found["nodes"].dropna(subset="patched")
-    assert len(nodes) == 10 and nodes["effect"].abs().is_monotonic_decreasing
+    assert len(nodes) == 10 and found["nodes"]["effect"].abs().is_monotonic_decreasing
+    assert found["nodes"].drop(nodes.index)["confirmed"].tolist() == [None]
     with torch.no_grad():
         clean = model(tokens)[0, -1]
         for row in nodes.itertuples():
@@ -164,84 +159,198 @@ def test_with_a_corrupt_prompt_the_edges_are_traced_and_the_largest_nodes_patche
             assert row.patched_direct == pytest.approx(float(lost[3] - lost[8]), abs=1e-9)
 
 
+def test_the_diagram_and_the_panels_are_in_the_measure_of_the_trace(with_mlps):
+    model, tokens, corrupt, report = with_mlps
+    found, graph = frames(report), tlc.trace(model, tokens, corrupt, by_position=True, n_paths=0, **ANSWER)
+    for name in ("diagram", "writers"):
+        both = found[name].merge(graph.df, on=["source", "position", "target", "kind"])
+        assert len(both) == len(found[name]) > 10
+        close(numbers_of(both["effect_x"]), numbers_of(both["effect_y"]))
+
+    patterns = model.run_with_cache(tokens)[1]
+    for (head, destination), rows in found["sources"].groupby(["head", "destination"]):
+        close(numbers_of(rows["effect"])[:-1], graph.flow(head).tensor[destination, :destination])
+        pattern = patterns[f"blocks.{head[1]}.attn.hook_pattern"][0, int(head[3]), destination]
+        close(numbers_of(rows["attention"]), pattern[: destination + 1])
+        queries = graph.df.query("target == @head and kind == 'Q' and position == @destination")["effect"].sum()
+        close(rows["effect"].sum() + queries, graph.flow(head).tensor[destination].sum())
+
+    assert set(found["neurons"]["node"]) == drawn(report, r"MLP\d") >= {"MLP1"}
+    for node, rows in found["neurons"].groupby("node"):
+        expected = graph.neurons.df[graph.neurons.df["node"] == node].head(len(rows))
+        assert (
+            rows[["neuron", "fires_on", "writes"]].values.tolist()
+            == expected[["name", "fires_on", "writes"]].values.tolist()
+        )
+        close(numbers_of(rows["effect"]), numbers_of(expected["effect"]))
+
+
+def test_each_step_of_the_diagram_reaches_the_logits_and_says_what_it_carries(with_mlps):
+    report = with_mlps[-1]
+    edges, total = report.results["diagram"].df, about(report)["value"] - about(report)["corrupt_value"]
+    for step in edges["step"].unique():
+        rows = edges[edges["step"] <= step]
+        sources = set(zip(rows["source"], rows["position"], strict=True))
+        assert all(row.target == "logits" or (row.target, row.destination) in sources for row in rows.itertuples())
+    assert (edges["destination"] >= edges["position"]).all()
+    assert set(edges[edges["destination"] > edges["position"]]["kind"]) == {"K", "V"}
+    stops = re.findall(r'data-edges="(\d+)" data-share=".*? bring (\S+)% into', report.html())
+    assert len(stops) > 3
+    for count, share in stops:
+        carried = edges.head(int(count)).query("target == 'logits'")["effect"].sum()
+        assert float(share.replace("−", "-")) == pytest.approx(100 * carried / total, abs=0.51)
+
+
+def crossings(drawing):
+    """Each edge and node where the one touches the other's inside."""
+    found = []
+    for line in drawing.lines:
+        x, y = line.points()
+        for place, box in drawing.boxes.items():
+            is_inside = (abs(x - box.x) < (box.width + line.thickness) / 2) & (abs(y - box.y) < NODE_HEIGHT / 2 - 0.01)
+            found += [(line.link, place)] * bool(is_inside.any())
+    return found
+
+
+@pytest.mark.parametrize("width", [356, 528, 772])
+def test_no_edge_passes_behind_a_node_and_idle_tokens_fold(width):
+    random = np.random.default_rng(0)
+    names = ["embed", *(f"L{layer}H{head}" if head < 6 else f"MLP{layer}" for layer in range(5) for head in range(7))]
+    links = []
+    for low, high in np.sort(random.integers(len(names), size=(120, 2))):
+        first, second = np.sort(random.choice([3, 150, 151, 299], 2))
+        source, target = Place(parse_node(names[low]), first), Place(parse_node(names[high]), second)
+        is_in_order = (low + 6) // 7 < (high + 6) // 7
+        links.append(Link(source, target if is_in_order else Place(parse_node("logits")), "V", random.normal()))
+    drawing = lay_out(links, width, n_positions=300)
+    assert len(drawing.lines) == 120 and drawing.width <= width and crossings(drawing) == []
+    assert all(
+        a.y != b.y or abs(a.x - b.x) > (a.width + b.width) / 2 for a, b in combinations(drawing.boxes.values(), 2)
+    )
+    assert [position for part in drawing.columns for position in part.positions] == list(range(300))
+    assert len(drawing.columns) <= 9
+    columns = {part.positions[0]: part for part in drawing.columns}
+    for place, box in drawing.boxes.items():
+        assert place.node == "logits" or 0 < box.x - columns[place.position].left < columns[place.position].width
+
+    drawing.lines[:] = [line._replace(corners=[line.corners[0], line.corners[-1]]) for line in drawing.lines]
+    assert len(crossings(drawing)) > 20  # Without their lanes, they would.
+
+
 def test_what_the_weights_say_is_what_the_dense_matrices_say():
     model = random_model(2)
     report, dense = tlc.explain(model, random_tokens(model, 1, 7), **ANSWER), Dense(model)
     found = frames(report)
     for (name, token), rows in found["token_effects"].groupby(["head", "token_id"]):
-        row = dense.X[token] @ dense.OV((int(name[1]), int(name[3]))) @ dense.U
-        outs = rows["out_id"].tolist()
+        circuit = dense.X @ dense.OV((int(name[1]), int(name[3]))) @ dense.U
+        row, outs, eigenvalues = circuit[token], rows["out_id"].tolist(), torch.linalg.eigvals(circuit)
         close(numbers_of(rows["ov"]), row[outs])
         assert (outs[0], outs[-1]) == (row.argmax(), row.argmin()) and token in outs
         assert rows["rank"].tolist() == [(row >= row[out]).sum() for out in outs]
-    assert set(found["feeders"]["head"]) == {head for head in drawn_heads(report) if head.startswith("L1")}
+        positivity = column(found["ov_eigenvalues"], "head", "positivity")[name]
+        close(positivity, eigenvalues.real.sum() / eigenvalues.abs().sum(), 1e-6)
+    assert set(found["feeders"]["head"]) == {head for head in drawn(report) if head.startswith("L1")}
+    baseline = tlc.composition(model, "K").baseline
     for row in found["feeders"].itertuples():
-        head = (1, int(row.head[3]))
+        head, writer = (1, int(row.head[3])), dense.OV((0, int(row.feeder[3])))
         reader = {"Q": dense.QK(head), "K": dense.QK(head).T, "V": dense.OV(head)}[row.kind]
-        writers = [dense.OV((0, index)) for index in range(4)]
-        scores = torch.stack([(writer @ reader).norm() / writer.norm() / reader.norm() for writer in writers])
-        own = scores[int(row.feeder[3])]
-        close(row.composition + report.results["k_composition"].baseline, own, 1e-6)
-        assert row.rank == (scores >= own).sum()
+        close(row.composition + baseline, (writer @ reader).norm() / writer.norm() / reader.norm(), 1e-6)
 
 
-@pytest.mark.parametrize("corrupt", [None, [0, 5, 9, 14, 2, 7, 9]])
-def test_the_sentences_tell_a_hand_wired_circuit(corrupt):
+def test_eigenvalues_from_a_sample_of_the_vocabulary_are_near_the_whole_ones(mini_2l, monkeypatch):
+    monkeypatch.setattr(weights, "TOKENS_SAMPLED", 2048)
+    sampled = tlc.explain(mini_2l, PROMPT).results["ov_eigenvalues"].df
+    whole = column(tlc.ov_eigenvalues(mini_2l).positivity.df, "head", "positivity")[sampled["head"]]
+    assert 0 < np.abs(sampled["positivity"].to_numpy() - whole.to_numpy()).max() < 0.05 < whole.std()
+
+
+@pytest.mark.parametrize("options", [{"span": [3]}, {"corrupt": [0, 5, 9, 14, 2, 7, 9]}])
+def test_the_sentences_tell_a_hand_wired_circuit_in_order(options):
     prompt = [0, 5, 9, 13, 2, 7, 9]
-    report = tlc.explain(wired_induction(), prompt, corrupt=corrupt)
-    text = " ".join(report.findings)
-    assert "top prediction of this model is '13'" in text and "L1H2's OV circuit are mostly positive" in text
-    assert re.search(r"L1H2 \(layer 1, attention head 2\) writes most .* from '13' at position 3\.", text)
-    assert "Attending to '13' raises that token more than any other" in text
-    if corrupt is None:
-        assert "L0H1 its keys" in text and drawn_heads(report) == {"L0H1", "L1H2"}
-        assert report.results["heads"].df.query("head == 'L0H1'")[["destination", "source"]].values.tolist() == [[3, 2]]
-    else:  # The corrupt prompt changes only what is copied.
-        assert "keys" not in text and "confirms 1 of" in text
+    report = tlc.explain(wired_induction(), prompt, **options)
+    prediction, tokens, carrier, writer, copying, patching = report.findings
+    assert "top prediction of this model is '13'" in prediction and not re.search("wrong|tied", prediction)
+    assert tokens.startswith("That comes most from '13' (position 3) with")
+    assert re.match(r"L1H2 \(layer 1, attention head 2\) .* from '13' \(position 3\) to '9' \(position 6\)", carrier)
+    assert writer.startswith("L1H2 writes most") and "confirms 1 of" in patching
+    assert "mostly positive" in copying and "Attending to '13' raises that token more than any other" in copying
+    assert set(report.results["ov_eigenvalues"].df["head"]) == drawn(report) and len(drawn(report)) < 3
 
-    opposite = tlc.explain(wired_induction(copying=-1.0), prompt, corrupt=corrupt, target=13)
+    opposite = tlc.explain(wired_induction(copying=-1.0), prompt, target=13, **options)
     text = " ".join(opposite.findings)
-    assert "'13' ranks 24" in text and "below the average token's" in text and "copies" not in text
+    assert "the model is wrong: '13' ranks 24" in text and "nearly tied" in text and "copies" not in text
     assert "mostly negative" in text and "lowers that token more than any other" in text
+
+
+def test_nodes_stand_where_they_act():
+    """The corrupt prompt changes the token before the answer, so the previous-token head tells the keys."""
+    report = tlc.explain(wired_induction(), [0, 5, 9, 13, 2, 7, 9], corrupt=[0, 5, 8, 13, 2, 7, 9])
+    edges = report.results["diagram"].df.drop(columns=["effect", "step"]).itertuples(index=False)
+    assert set(edges) == {("embed", 2, "L0H1", "V", 3), ("L0H1", 3, "L1H2", "K", 6), ("L1H2", 6, "logits", None, 6)}
+
+
+def test_a_long_answer_is_wrong_where_it_first_goes_wrong():
+    report = tlc.explain(wired_induction(), [0, 5, 9, 13, 2, 7, 9], target=[13, 2, 5], span=[3, 4])
+    assert "the model is wrong: after '13 2' it predicts '7', and '5' ranks" in report.findings[0]
+    assert "the answer's own tokens" in prose(report)
+
+
+def test_a_chat_keeps_its_template(mini_2l, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("jinja2", minversion="3.1", reason="transformers needs it for a chat template")
+    model = copy.deepcopy(mini_2l)
+    model.tokenizer.chat_template = "{% for message in messages %}# asked: {{ message.content }}\n{% endfor %}# said:"
+    report = tlc.explain(model, [{"role": "user", "content": "import os"}], target=" import os")
+    found = about(report)
+    assert "".join(found["prompt"]) == "# asked: import os\n# said:"
+    assert "".join(found["prompt"][position] for position in found["changed"]).strip() == "import os"
+
+    monkeypatch.setattr("tl_circuits.cli.pages.load_model", lambda *options: model)
+    options = "--chat", "--target", " import os", "-o", tmp_path / "chat.html"
+    code, out, _ = run_cli(monkeypatch, capsys, "explain", "chatty", "import os", *options)
+    assert code == 0 and report.findings[1] in out
 
 
 def test_a_number_added_to_every_logit_changes_nothing():
     model = random_model(1)
     tokens = random_tokens(model, 1, 7)
     before, logits = tlc.explain(model, tokens), model(tokens)[0, -1].detach()
-    about = json.loads(before.json())
-    assert about["target"] == str(int(logits.argmax()))
-    close(before.results["nodes"].df["direct"].sum() + about["of_biases"], logits.max() - logits.mean())
+    assert about(before)["target"] == str(int(logits.argmax()))
     with torch.no_grad():
         model.W_U.add_(torch.linspace(-3, 3, 20)[:, None])
     differ(model(tokens)[0, -1], logits)
     assert tlc.explain(model, tokens).findings == before.findings
 
 
-def test_the_page_has_a_panel_for_every_head_and_no_names_from_the_code(induction):
-    page, edges = induction.html(), induction.results["diagram"].df
-    assert set(re.findall(r'id="panel-(\w+)"', page)) == drawn_heads(induction) and len(page.encode()) < 12e6
-    assert all(row.target in {"logits", *edges["source"][: row.Index]} for row in edges.itertuples())
-    text = prose(induction)
-    assert all(finding in text for finding in induction.findings) and "L0H1" in induction.findings[2]
+def test_the_page_has_a_panel_for_every_node_and_no_names_from_the_code(with_mlps):
+    report = with_mlps[-1]
+    page, text = report.html(), prose(report)
+    assert set(re.findall(r'id="panel-(\w+)"', page)) == drawn(report, r"L\d+H\d+|MLP\d")
+    assert all(finding in text for finding in report.findings) and len(page.encode()) < 2e6
     assert re.findall(r"\w+_\w+|\w+=|\bnan\b|\bNone\b", text) == ["tl_circuits"]
-    assert "<iframe" in induction._repr_html_() and isinstance(induction, tlc.Report)
+    assert all(f'id="{anchor}"' in page for anchor in re.findall(r'href="#([\w-]+)"', page))
+    assert "<iframe" in report._repr_html_() and isinstance(report, tlc.Report)
 
 
 @pytest.mark.parametrize("corrupt", [None, "import re"])
 def test_models_with_fewer_layers(mini_0l, mini_1l, corrupt):
-    empty = tlc.explain(mini_0l, "import os", corrupt=corrupt)
-    about = json.loads(empty.json())
-    rest = about["of_biases"] if corrupt is None else about["corrupt_value"]
-    close(empty.results["edges"].df["effect"].item() + rest, torch.tensor(about["value"]), 1e-4)
+    empty = tlc.explain(mini_0l, "import os", corrupt=corrupt, target=3)
+    twins = tlc.scrambled(mini_0l, "import os") if corrupt is None else mini_0l.to_tokens(corrupt)
+    difference = log_probability(mini_0l, mini_0l.to_tokens("import os"), [3]) - log_probability(mini_0l, twins, [3])
+    close(empty.results["edges"].df["effect"].item(), difference, 1e-4)
     assert "none to choose" in empty.html()
-    assert "composes with none" in tlc.explain(mini_1l, "import os", corrupt=corrupt).html()
+    shallow = tlc.explain(mini_1l, "import os", corrupt=corrupt)
+    assert "What its weights say" in shallow.html() and "feeders" not in shallow.results
+
+
+def test_a_change_that_makes_no_difference_is_said_to():
+    report = tlc.explain(wired_induction(), [0, 5, 9, 13, 2, 7, 9], corrupt=[0, 5, 9, 13, 3, 7, 9], versus=4)
+    assert "leaves 0.00 to explain" in report.findings[0] and not re.search(r"\b(nan|inf)\b", prose(report))
 
 
 def test_a_toy_model_says_what_it_cannot_read():
     report = tlc.explain(sorter(2, d_vocab_out=10), [10, 3, 11])
     assert "12 input tokens and 10 output tokens" in prose(report) and "ov_eigenvalues" not in report.results
-    assert "'10'" in tlc.explain(sorter(), [10]).html().replace("&#39;", "'")
+    assert "'3' (position 0)" in prose(tlc.explain(sorter(), [3], corrupt=[4]))
 
 
 @pytest.mark.parametrize("corrupt", [None, [1, 9, 5, 2]])
@@ -260,11 +369,11 @@ def test_each_device_gives_the_cpus_answer_and_nothing_is_made_on_the_default_on
         ("", {}, "prompt is empty"),
         ([], {}, "is empty"),
         (["import os", "import re"], {}, "holds 2 prompts"),
-        ("import os", {"corrupt": ["import re", "import re"]}, "corrupt prompt holds 2"),
-        ("import os", {"corrupt": "import os, re"}, "has 3 tokens and the corrupt prompt has 5"),
+        ("import os", {"corrupt": "import re", "span": "os"}, "Give only one"),
+        ("import os", {"span": "sys"}, "sys"),
+        ("import os", {"corrupt": "import os, re"}, "3 tokens in clean and 5 in corrupt"),
         ("import os", {"corrupt": "import os"}, "the same as the prompt"),
-        ("import os", {"target": " zebra crossing"}, "target must be one token"),
-        ("import os", {"target": [3, 4]}, "target must be one token"),
+        ("import os", {"target": ""}, "target is empty"),
         ("import os", {"versus": 5000}, "out of range"),
         ("import os", {"target": 5, "versus": 5}, "is also the target"),
     ],
@@ -277,8 +386,9 @@ def test_bad_questions_are_refused(mini_2l, prompt, options, message):
 @pytest.mark.slow
 def test_the_longest_prompt_fits_on_a_page():
     model = sorter(1, n_ctx=1024, n_heads=16, d_head=2)
-    report = tlc.explain(model, random_tokens(model, 1, 1024))
-    assert len(report.html().encode()) / len(drawn_heads(report)) < 12e6 / 48  # A page has at most 48 heads.
+    prompt, corrupt = random_tokens(model, 2, 1024) % 10
+    report = tlc.explain(model, prompt, corrupt=corrupt)
+    assert len(report.html().encode()) / len(drawn(report)) < 12e6 / 80  # A page has about 80 edges at most.
 
 
 def test_a_prompt_too_long_for_a_page_is_refused():
@@ -294,10 +404,13 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert code == 0 and numbers["findings"][0] in out and (tmp_path / "explanation.html").exists()
     assert (numbers["corrupt"][-1], numbers["target"], numbers["versus"]) == (" re", ".", ",")
 
+    code, _, _ = run_cli(monkeypatch, capsys, "explain", "mini-1l", "import os", "--span", "os", "--json", "span.json")
+    assert code == 0 and json.loads((tmp_path / "span.json").read_text())["changed"] == [2]
+
     tlc.save(sorter(), tmp_path / "toy")
     code, out, _ = run_cli(monkeypatch, capsys, "explain", "toy", "10, 3 7", "--target", "7", "-o", "toy.html")
-    assert code == 0 and "logit of '7'" in out and (tmp_path / "toy.html").exists()
-    for arguments, message in ((["three"], "Give token ids"), (["10 3", "--target", "1 2"], "one token")):
+    assert code == 0 and "log-probability of '7'" in out and (tmp_path / "toy.html").exists()
+    for arguments, message in ((["three"], "Give token ids"), (["10 3", "--chat"], "no chat template")):
         code, _, err = run_cli(monkeypatch, capsys, "explain", "toy", *arguments, "-o", "not.html")
         assert code == 2 and message in err and not (tmp_path / "not.html").exists()
 
@@ -312,23 +425,26 @@ def test_gpt2_names_the_indirect_object():
         target=" Mary",
         versus=" John",
     )
-    assert re.match(r"L9H9 .* from ' Mary' at position 2\. .* L10H7 pulls", report.findings[1])
-    assert re.search(r"L8H(6|10) does most to change L9H9's query", report.findings[2])
-    assert "L9H9's OV circuit are mostly positive" in report.findings[3] and len(report.html().encode()) < 12e6
-    assert "For L9H9 and L9H6 the direct effect holds" in report.findings[4]  # The backup name movers step in.
+    _, tokens, carrier, writer, copying, patching = report.findings
+    assert tokens.startswith("That comes most from ' Mary' (position 2)")
+    assert re.match(r"L9H9 .* from ' Mary' \(position 2\) to ' to' .* values read MLP0", carrier)
+    assert re.search("query is steered most by L8H(6|10)", carrier)
+    assert re.match(r"L9H9 writes most .* L10H7 pulls", writer)
+    assert "L9H9's OV circuit are mostly positive" in copying and len(report.html().encode()) < 12e6
+    assert "For L9H9 and L9H6 the direct effect holds" in patching  # The backup name movers step in.
     looks = report.results["heads"].df.set_index("head")[["destination", "source"]]
     assert looks.loc[["L3H0", "L5H5", "L8H6"]].values.tolist() == [[10, 4], [10, 5], [14, 10]]
 
 
 @pytest.fixture(scope="module")
-def visit(browser, tmp_path_factory):  # noqa: F811
+def visit(browser, tmp_path_factory):
     """Opens a page with the network blocked, and lists everything that goes wrong in it."""
 
     def opened(markup, width=1280, **options):
         path = tmp_path_factory.mktemp("page") / "page.html"
         path.write_text(markup, encoding="utf-8")
         page = browser.new_context(offline=True, viewport={"width": width, "height": 800}, **options).new_page()
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(20_000)
         faults, local = [], ("file:", "data:", "blob:")
         page.on("request", lambda request: request.url.startswith(local) or faults.append(request.url))
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
@@ -340,67 +456,116 @@ def visit(browser, tmp_path_factory):  # noqa: F811
 
 
 def chosen(page):
-    """The head whose panel shows, which must be the one marked in the diagram and in the menu."""
+    """The node whose panel shows, which must be the one in the menu, and the only one marked in the diagram."""
     name = page.locator(".panel:visible").get_attribute("aria-label")
-    assert page.locator('[aria-pressed="true"]').get_attribute("data-head") == name
-    assert page.locator("#head").input_value() == name
+    marked = page.locator('[aria-pressed="true"]').evaluate_all("all => all.map(node => node.dataset.name)")
+    assert set(marked) <= {name} and page.locator("#node").input_value() == name
     return name
 
 
 def downloaded(page, button):
     with page.expect_download() as download:
         button.click()
-    return download.value.path()
+    return download.value
+
+
+def is_on_screen(page, locator):
+    return -1 <= locator.bounding_box()["y"] <= page.viewport_size["height"] - 15
 
 
 @pytest.mark.slow
-def test_a_head_is_chosen_by_mouse_or_keyboard_and_the_slider_draws_edges(visit, induction, mini_2l):
-    page, faults = visit(induction.html())
-    edges = induction.results["diagram"].df
-    assert chosen(page) == edges["source"][0] != "L0H1"
-    page.click('[data-head="L0H1"]')
-    assert chosen(page) == "L0H1"
+def test_a_node_is_chosen_by_mouse_or_keyboard_and_the_slider_leaves_it_chosen(visit, induction, mini_2l):
+    page, faults = visit(induction.html(), 960)
+    assert chosen(page) == induction.results["moves"].df["head"][0] != "L0H1"
+    glide_to(page, page.locator('.node[data-name="L0H1"]').first, click=True)
+    assert chosen(page) == "L0H1" and page.inner_text("#pointed").startswith("L0H1 at")
+    assert is_on_screen(page, page.locator("#pointed")) and is_on_screen(page, page.locator("#panel-L0H1"))
     destination = column(induction.results["heads"].df, "head", "destination")["L0H1"]
     pattern = tlc.attention(mini_2l, PROMPT, heads="L0H1", weighted=False).tensor[0, 0, destination]
-    titles = page.locator(".panel:visible .token title").all_text_contents()
-    assert float(re.search(r"(\d+)%", titles[destination - 1])[1]) == pytest.approx(
-        100 * pattern[destination - 1], abs=1
-    )
+    shown = page.locator(".panel:visible .attended title").all_text_contents()[destination - 1]
+    assert float(re.search(r"(\d+)%", shown)[1]) == pytest.approx(100 * pattern[destination - 1], abs=1)
 
-    page.focus("#head")
+    page.focus("#node")
     for key in ("Enter", "Space"):
         page.keyboard.press("Tab")
         page.keyboard.press(key)
-        assert chosen(page) == page.evaluate("document.activeElement.dataset.head") != "L0H1"
+        assert chosen(page) == page.evaluate("document.activeElement.dataset.name") != "L0H1"
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.wait_for_selector('#diagram svg[data-room="772"]')
+    assert page.evaluate("document.activeElement.dataset.name") == chosen(page)
 
-    page.focus("#edge-count")
-    for key, count in (("End", len(edges)), ("Home", 1), ("ArrowRight", 2)):
-        page.keyboard.press(key)
+    edges = induction.results["diagram"].df
+    last = edges.drop_duplicates("source")["source"].iloc[-1]
+    page.select_option("#node", last)
+    for key in ("End", "Home"):
+        page.locator("#edge-count").press(key)
+        rows = edges.head(int(page.inner_text("#edges-shown")))
         lines = page.locator(".edge .line").evaluate_all(
-            "all => all.map(line => [line.parentNode.dataset.source, line.parentNode.classList[1],"
-            " line.getAttribute('stroke-dasharray') !== 'none', Number(line.getAttribute('stroke-width'))])"
+            "all => all.map(line => [line.parentNode.dataset.source, line.hasAttribute('stroke-dasharray')])"
         )
-        rows = edges.head(count)
-        assert [line[:3] for line in lines] == [[r.source, r.kind or "other", r.effect < 0] for r in rows.itertuples()]
-        widths = rows.assign(width=[line[3] for line in lines]).sort_values("effect", key=abs)["width"]
-        assert widths.is_monotonic_increasing and widths.nunique() > count // 2
-    for head in sorted(drawn_heads(induction))[::4]:  # The menu brings in heads that are not drawn yet.
-        page.select_option("#head", head)
-        assert chosen(page) == head
+        assert sorted(lines) == sorted([row.source, row.effect < 0] for row in rows.itertuples())
+        assert (len(rows) == len(edges)) == (key == "End") and chosen(page) == last
+    assert "not drawn" in page.inner_text("#pointed")
+    page.select_option("#node", "L0H1")
+    page.select_option("#node", last)
+    assert page.input_value("#edge-count") == "0"
+
+    page.select_option("#node", "L1H0")
+    feeder = page.locator(".panel:visible .link").first
+    name = feeder.inner_text()
+    feeder.press("Enter")
+    assert chosen(page) == name and page.evaluate("document.activeElement.id") == f"panel-{name}" and faults == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [390, 960])
+def test_on_screen_no_edge_is_behind_a_node_and_each_link_lands_on_its_evidence(visit, with_mlps, width):
+    page, faults = visit(with_mlps[-1].html(), width)
+    behind = """svg => [...svg.querySelectorAll('.edge .line')].filter((line) => {
+        const boxes = [...svg.querySelectorAll('.node .box')].map((box) => box.getBoundingClientRect());
+        return Array.from({ length: 200 }, (_, step) => line.getPointAtLength(line.getTotalLength() * step / 199))
+            .map((point) => point.matrixTransform(line.getScreenCTM()))
+            .some(({ x, y }) => boxes.some((b) => x > b.left && x < b.right && y > b.top + 2 && y < b.bottom - 2));
+    }).length"""
+    page.locator("#edge-count").press("Home")
+    for _ in range(page.locator("template.stop").count()):
+        assert page.locator("#diagram svg").evaluate(behind) == 0
+        page.locator("#edge-count").press("ArrowRight")
+    assert page.locator(".edge").count() > 50 and page.evaluate("document.documentElement.scrollWidth") <= width
+
+    for link in page.locator("#findings a").all():
+        page.select_option("#node", "MLP1")
+        link.click()
+        assert is_on_screen(page, page.locator(link.get_attribute("href")))
     assert faults == []
 
 
 @pytest.mark.slow
-def test_on_a_phone_a_tap_chooses_and_nothing_overflows_or_overlaps(visit, induction):
-    page, faults = visit(induction.html(), 360, has_touch=True, is_mobile=True)
-    page.tap('[data-head="L0H1"]')
-    assert chosen(page) == "L0H1"
-    page.wait_for_function("() => document.getElementById('panel-L0H1').getBoundingClientRect().top < 700")
-    page.locator("#edge-count").press("End")
-    boxes = page.locator(".node .box").evaluate_all("all => all.map(box => box.getBoundingClientRect().toJSON())")
-    assert len(boxes) == len(drawn_heads(induction)) and all(0 <= b["left"] < b["right"] <= 360 for b in boxes)
-    assert all(abs(a["x"] - b["x"]) >= a["width"] or a["y"] != b["y"] for a, b in combinations(boxes, 2))
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360 and faults == []
+def test_on_a_phone_a_tap_opens_an_mlp_with_its_neurons(visit, with_mlps):
+    report = with_mlps[-1]
+    page, faults = visit(report.html(), 390, has_touch=True, is_mobile=True)
+    page.locator('.node[data-name="MLP1"]').last.tap()
+    assert chosen(page) == "MLP1" and is_on_screen(page, page.locator("#panel-MLP1"))
+    neurons = report.results["neurons"].df.query("node == 'MLP1'")["neuron"].tolist()
+    assert page.locator("#panel-MLP1 table").first.locator("td:first-child").all_inner_texts() == neurons
+    page.get_by_role("link", name="Back to the diagram").tap()
+    assert is_on_screen(page, page.locator("#map")) and is_on_screen(page, page.locator("#pointed")) and faults == []
+
+
+@pytest.mark.slow
+def test_downloads_are_what_is_shown_and_say_whose_they_are(visit, induction):
+    page, faults = visit(induction.html())
+    file = downloaded(page, page.locator("#nodes [data-csv]"))
+    nodes, shown = tlc.read_csv(file.path()), page.locator("#nodes tbody td:first-child").all_inner_texts()
+    assert nodes["node"].tolist()[: len(shown)] == shown and file.suggested_filename.startswith("mini-2l-Nodes")
+    assert nodes["confirmed"].isna().equals(nodes["patched"].isna()) and nodes["confirmed"].isna().sum() == 7
+    for button in page.locator(".panel:visible :is([data-csv], [data-image=png])").all():
+        assert re.match(rf"mini-2l-.*{chosen(page)}", downloaded(page, button).suggested_filename)
+
+    drawing = ElementTree.parse(downloaded(page, page.locator('#map [data-image="svg"]')).path()).getroot()
+    words, largest = " ".join(drawing.itertext()), induction.results["diagram"].df["effect"].abs().max()
+    assert repr(PROMPT)[1:] in words and "8 scrambled prompts" in words and "log-probability of 'util'" in words
+    assert f" {largest:.2f} " in words and faults == []
 
 
 @pytest.mark.slow
@@ -413,14 +578,12 @@ def test_markup_stays_text_in_a_notebook_and_in_what_is_taken_away(visit, marked
     assert "<img␣src=x>" in frame.locator(".panel:visible .strip").text_content()
 
     for figure in (frame.locator("#map figure"), frame.locator(".panel:visible figure").first):
-        drawing = ElementTree.parse(downloaded(page, figure.locator('[data-image="svg"]'))).getroot()
+        drawing = ElementTree.parse(downloaded(page, figure.locator('[data-image="svg"]')).path()).getroot()
         words = " ".join(" ".join(drawing.itertext()).split())
         assert " ".join(figure.locator(".title").inner_text().split()) in words and "</script>" in words
-        assert downloaded(page, figure.locator('[data-image="png"]')).read_bytes().startswith(b"\x89PNG")
+        assert downloaded(page, figure.locator('[data-image="png"]')).path().read_bytes().startswith(b"\x89PNG")
 
     assert frame.locator("table").count() == frame.locator("figure:has(table) [data-csv]").count()
-    path = downloaded(page, frame.locator(".panel:visible figure:has(.moved) [data-csv]"))
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        tokens = [row["token"] for row in csv.DictReader(file)]
-    assert len(tokens) > frame.locator(".panel:visible .moved tbody tr").count()
-    assert tokens[1:4] == ["'=", "<b>", "</script>"] and faults == []
+    path = downloaded(page, frame.locator("#tokens [data-csv]")).path()
+    assert '"\'="' in path.read_text(encoding="utf-8-sig") and faults == []
+    assert {"=", "<b>", "</script>"} <= set(tlc.read_csv(path)["token"])

@@ -126,14 +126,14 @@ def test_a_large_model_has_only_its_leading_heads_ablated_and_says_so(large_repo
     torch.testing.assert_close(screened.tensor[ablated], whole.tensor[ablated])
 
 
-def test_the_one_prediction_adds_up_to_the_models_own_logits(large_report):
+def test_the_one_prediction_is_explained_and_says_when_the_model_is_wrong(large_report):
     model, report = large_report
-    writers, sources = (report.results[f"prediction_{name}"] for name in ("writers", "sources"))
-    logits = model(torch.tensor([[0, 5, 6, 7, 5]]))[0, -1].detach()  # The pair (5, 6) has been seen before.
-    best_other = logits.index_fill(0, torch.tensor(6), -torch.inf).max()
-    assert writers.tensor.sum().item() == pytest.approx((logits[6] - best_other).item(), abs=1e-3)
-    leader = writers.df[writers.df["term"].str.match(r"L\d")].nlargest(1, "value")["term"].item()
-    assert f"* -> {leader}" in sources.title and leader in report.results["prediction_attention"].title
+    prompt = torch.tensor([[0, 5, 6, 7, 5]])  # The pair (5, 6) has been seen before.
+    clean, scrambled = (model(rows)[:, -1].detach().log_softmax(-1) for rows in (prompt, tlc.scrambled(model, prompt)))
+    shares = report.results["prediction_tokens"].tensor
+    assert shares.sum().item() == pytest.approx((clean[:, 6] - scrambled[:, 6]).mean().item(), abs=1e-3)
+    rank = 1 + int((clean > clean[:, 6]).sum())
+    assert rank > 1 and f"the model is wrong: &#39;6&#39; ranks {rank}," in report.html()
 
 
 class Terminal(io.StringIO):

@@ -1,12 +1,12 @@
 """The report as a reader meets it, in Chromium. The tests share one page, since making and opening it is slow."""
 
 import re
-import shutil
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
+from browsing import MARKUP, glide_to
 
 import tl_circuits as tlc
 from tl_circuits.pages.contents import SECTIONS
@@ -15,17 +15,7 @@ from tl_circuits.paper import survey
 
 pytestmark = pytest.mark.slow
 
-MARKUP = "<b></script>&amp;<img src=x><!--\n ’"
 LAPTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on the PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
 
 
 def opened(browser, path):
@@ -93,8 +83,8 @@ def test_everything_is_drawn(page):
     drawn = page.locator(".plot").evaluate_all(
         "plots => plots.map(p => !!p.querySelector('.point, .hm image, .js-line'))"
     )
-    assert len(drawn) >= 19 and all(drawn)
-    assert page.locator(".attention").count() == 2 and page.locator(".refusal").count() == 0
+    assert len(drawn) >= 16 and all(drawn)
+    assert page.locator(".attention").count() == 2 and page.locator("p.refusal").count() == 0
 
 
 def test_a_bar_gives_its_error_anywhere_along_its_row(page, surveyed):
@@ -107,9 +97,57 @@ def test_a_bar_gives_its_error_anywhere_along_its_row(page, surveyed):
 
 def test_a_composition_line_answers_all_along(page, circuit):
     source, target = circuit.previous_token_heads[0], max(circuit.heads)
-    for share in (0.13, 0.37, 0.87):
-        x = source.head + share * (target.head - source.head)
-        assert f"{source} → {target}" in hover_text(page, page.locator("#k-composition-diagram .plot"), x, share)
+    plot, name = page.locator("#k-composition-diagram .plot"), f"{source} → {target}.K"
+    x, y = plot.evaluate(
+        """(plot, name) => {
+            const { x, y } = plot._fullData.find((trace) => trace.hovertemplate?.startsWith(name));
+            return [[...x], [...y]];
+        }""",
+        name,
+    )
+    for share in (0.37, 0.5, 0.63):
+        assert name in hover_text(page, plot, x[int(share * len(x))], y[int(share * len(y))])
+
+
+def test_the_three_kinds_of_composition_share_a_scale(page, surveyed):
+    limits = "plot => [plot._fullData[0].zmin, plot._fullData[0].zmax]"
+    largest = {kind: surveyed.results[f"{kind}_composition"].df["score"].abs().max() for kind in "qkv"}
+    for kind in "qkv":
+        scale = page.locator(f"#{kind}-composition-part .plot").evaluate(limits)
+        assert scale == pytest.approx([-max(largest.values()), max(largest.values())])
+    assert min(largest.values()) < 0.8 * max(largest.values())
+
+
+def test_each_download_holds_the_numbers_above_it(page):
+    def rows_of(figure):
+        return tlc.read_csv(downloaded(page, figure.locator("[data-csv]").click))
+
+    n_compared = 0
+    for figure in page.locator("figure.table:has(.dataframe)").all():
+        held = rows_of(figure).select_dtypes("number")
+        for cells in figure.locator("tbody tr").all_inner_texts():
+            shown = [float(cell) for cell in cells.split() if re.fullmatch(r"-?\d+\.\d{3}", cell)]
+            is_held = [((held - number).abs() < 6e-4).any(axis=1) for number in shown]
+            assert not shown or pd.concat(is_held, axis=1).all(axis=1).any(), cells
+            n_compared += len(shown)
+    assert n_compared > 100
+    figure = page.locator("#residual-subspaces-part figure")
+    for name, line in figure.locator(".plot").evaluate("plot => plot._fullData.map(({ name, y }) => [name, [...y]])"):
+        assert rows_of(figure)[name].tolist() == pytest.approx(line, abs=1e-5)
+
+
+def test_the_costs_in_the_headline_are_at_its_evidence(page):
+    for finding in page.locator("#findings li").all()[:2]:
+        costs = [float(cost) for cost in re.findall(r"-?\d+\.\d\d", finding.inner_text())]
+        table = page.locator(f"{finding.locator('a').get_attribute('href')} table").first
+        rises = [float(cell) for cell in table.locator("td:nth-child(3)").all_inner_texts()]
+        assert len(costs) > 1 and all(min(abs(cost - rise) for rise in rises) < 0.006 for cost in costs)
+
+
+def test_the_one_prediction_has_the_diagram_and_its_panels(page):
+    glide_to(page, page.locator('#diagram .node[data-name="L0H1"]').first, click=True)
+    assert page.locator(".panel:visible").get_attribute("id") == "panel-L0H1"
+    assert "The top prediction of mini-2l" in page.inner_text("#prediction-findings")
 
 
 def test_copied_bigrams_keep_tokens_and_numbers_apart(page, surveyed):
@@ -139,7 +177,18 @@ def test_the_search_marks_matches_says_what_it_covers_and_survives_back(browser,
     page.wait_for_selector("mark", timeout=20_000)
     assert page.input_value("#search") == "self " and rows.all_inner_texts() == found
     page.fill("#search", "(")  # It is text, and no pattern.
-    assert rows.count() > 0 and faults == []
+    assert rows.count() > 0
+
+    triples = surveyed.results["skip_trigrams"].df[["source", "destination", "out"]]
+    for typed, text in ((" ", " "), ("    ", "    "), (r"\n", "\n"), (r"\n  ", "\n  ")):
+        page.fill("#search", typed)
+        assert 0 < rows.count() == sum(any(text in token for token in row) for row in triples.to_numpy()) < everything
+
+    page.fill("#search", "")
+    box = page.locator(".scroll:has(#skip-trigrams)")
+    assert box.evaluate("box => (box.scrollTop = 900, box.scrollTop)") == 900
+    page.select_option("#head", "L1H3")
+    assert box.evaluate("box => box.scrollTop") == 0 and faults == []
 
 
 def test_a_cut_table_says_so_and_downloads_whole(browser, surveyed, mini_1l, library_text, tmp_path):
@@ -166,15 +215,28 @@ def test_scores_from_0_to_1_have_that_scale(page, surveyed):
     assert page.locator("#induction-scores-part .plot").evaluate(limits) == [0, 1]
 
 
-def test_pointing_at_a_head_chooses_it(page):
-    view = page.locator("#attention-on-repeats-part .attention")
-    chosen = view.locator("figure:has(canvas[style*='box-shadow'])")
-    assert chosen.count() == 0
-    view.locator("[data-head=L1H0]").hover()
-    view.locator(".tokens button").nth(20).hover()
+def test_pointing_chooses_a_head_and_a_click_holds_it_across_the_others(page):
+    figure = page.locator("#attention-on-repeats-part > figure")
+    view = figure.locator(".attention")
+    chosen, reset = (
+        view.locator("figure:has(canvas[style*='box-shadow'])"),
+        view.get_by_role("button", name="All heads"),
+    )
+    view.evaluate("view => view.scrollIntoView({ block: 'center' })")
+    glide_to(page, reset, click=True)
+    chosen.wait_for(state="detached")
+    glide_to(page, view.locator("[data-head=L1H0]"))
+    chosen.filter(has_text="L1H0").wait_for()
+
+    glide_to(page, view.locator("[data-head=L0H1]"), click=True)
+    glide_to(page, view.locator("[data-head=L1H7]"))
+    glide_to(page, view.locator(".tokens button").nth(20))
     view.locator(".tokens button[style*='box-shadow']").wait_for()
-    assert chosen.all_inner_texts() == ["L1H0"]
-    view.get_by_role("button", name="All heads").click()
+    assert chosen.all_inner_texts() == ["L0H1"]
+    saved = downloaded(page, lambda: glide_to(page, figure.get_by_role("button", name="SVG"), click=True))
+    assert set(re.findall(r"L\dH\d", " ".join(ElementTree.parse(saved).getroot().itertext()))) == {"L0H1"}
+
+    glide_to(page, reset, click=True)
     chosen.wait_for(state="detached")
 
 
@@ -189,7 +251,7 @@ def test_a_label_is_nearest_its_own_head_and_the_second_copy_is_marked(page):
 
 
 def test_the_circuit_table_gives_the_rise_that_the_sweep_gives(page, surveyed):
-    table = page.locator("#induction-circuit-part table")
+    table = page.locator("#induction-circuit-part table").last
     cells = table.locator("tbody tr").first.locator("td").all_inner_texts()
     row = dict(zip(table.locator("th").all_inner_texts(), cells, strict=True))
     swept = surveyed.results["ablation_sweep"].df.set_index("head")["change"]
@@ -207,13 +269,13 @@ def test_findings_link_to_their_evidence_and_the_menu_stays_in_view(page):
     targets = [link.get_attribute("href") for link in findings.locator("a").all()]
     assert len(targets) == findings.count() and all(page.locator(f"{target} figure").count() for target in targets)
     findings.first.locator("a").click()
-    page.wait_for_selector("nav a[aria-current]:text('Induction')")
+    page.wait_for_selector("nav a[aria-current]:text('Ablations')")
     menu, evidence = page.locator("nav").bounding_box(), page.locator(targets[0]).bounding_box()
     assert menu["y"] == 0 and menu["height"] <= evidence["y"] < 100
 
 
 def test_no_code_reaches_the_reader_and_the_terms_are_explained(page):
-    prose = " ".join(page.locator("main p:not(#prediction), th, figcaption .title, #findings").all_text_contents())
+    prose = " ".join(page.locator("main p, th, figcaption .title, #findings").all_text_contents())
     assert "nats" in prose and re.findall(r"\w+_\w+|\w+=|True|False|None", prose) == []
     assert {"L1H0", "nats", "×11"} <= set(page.locator(".terms dt").all_inner_texts())
 
@@ -235,12 +297,18 @@ def test_rows_built_in_the_browser_download_as_text_and_numbers(page):
 
 
 def test_on_a_phone_the_page_fits_and_hidden_columns_are_named(page):
-    cue = page.locator("#induction-circuit-part .more")
+    cue = page.locator("#induction-circuit-part .more").last
     assert cue.is_hidden()
     page.set_viewport_size(PHONE)
     try:
         page.wait_for_function("width => document.documentElement.scrollWidth <= width", arg=PHONE["width"])
         cue.wait_for()
+        further = page.locator("nav .further")
+        page.locator("nav").evaluate("menu => menu.scrollTo(0, 0)")
+        further.wait_for()
+        assert further.bounding_box()["x"] < PHONE["width"] - 20
+        page.locator("nav").evaluate("menu => menu.scrollTo(menu.scrollWidth, 0)")
+        further.wait_for(state="hidden")
         assert "rise, V edge cut" in cue.inner_text() and "role" not in cue.inner_text()
     finally:
         page.set_viewport_size(LAPTOP)

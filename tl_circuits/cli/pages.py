@@ -1,7 +1,7 @@
 """The commands that write a page."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -14,6 +14,7 @@ Output = Annotated[Path, Option("--output", "-o", help="The page to write.")]
 Json = Annotated[Path | None, Option(help="Also write the numbers to this file.")]
 
 _MODEL_HELP = "A bundled model, a saved folder, or a TransformerLens name."
+_CORRUPT_HELP = "A prompt of as many tokens, to explain the difference from."
 
 
 def report(
@@ -39,9 +40,12 @@ def report(
 def explain(
     model: Annotated[str, Argument(help=_MODEL_HELP)],
     prompt: Annotated[str, Argument(help="The text so far. For a model with no tokenizer, ids such as '10 3 7'.")],
-    corrupt: Annotated[str | None, Option(help="A prompt of as many tokens, to explain the difference from.")] = None,
-    target: Annotated[str | None, Option(help="The token to explain.", show_default="the top prediction")] = None,
-    versus: Annotated[str | None, Option(help="A token to compare it with.", show_default="the average token")] = None,
+    corrupt: Annotated[str | None, Option(help=_CORRUPT_HELP, show_default="the prompt, scrambled")] = None,
+    span: Annotated[str | None, Option(help="With no --corrupt, scramble only this text of the prompt.")] = None,
+    target: Annotated[str | None, Option(help="The answer to explain.", show_default="the top prediction")] = None,
+    versus: Annotated[str | None, Option(help="An answer to compare it with.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Give each prompt as a user's message in a chat.")] = False,
+    seed: Annotated[int, Option(help="Draws the scrambled tokens.")] = 0,
     output: Output = Path("explanation.html"),
     json: Json = None,
     device: Device = None,
@@ -53,12 +57,13 @@ def explain(
     _check_outputs(output, json)
     loaded = load_model(model, device, dtype)
     _check_outputs(output, json)
-    if tokenizer_of(loaded) is not None:
-        page = tlc.explain(loaded, prompt, corrupt=corrupt, target=target, versus=versus)
-    else:
-        corrupt_ids = None if corrupt is None else _ids(corrupt)
-        page = tlc.explain(loaded, _ids(prompt), corrupt=corrupt_ids, target=_id(target), versus=_id(versus))
-    _write(page, output, json)
+    given: dict[str, Any] = {"prompt": prompt, "corrupt": corrupt, "target": target, "versus": versus}
+    given = {name: text for name, text in given.items() if text is not None}
+    if chat:
+        given |= {name: [{"role": "user", "content": given[name]}] for name in given.keys() & {"prompt", "corrupt"}}
+    elif tokenizer_of(loaded) is None:
+        given = {name: _ids(text) for name, text in given.items()}
+    _write(tlc.explain(loaded, **given, span=span, seed=seed), output, json)
 
 
 def _ids(text: str) -> list[int]:
@@ -66,14 +71,6 @@ def _ids(text: str) -> list[int]:
     if not all(word.isdecimal() for word in words):
         raise CircuitsError(f"This model has no tokenizer to read {text[:40]!r} with. Give token ids, as in '10 3 7'.")
     return list(map(int, words))
-
-
-def _id(text: str | None) -> int | None:
-    if text is None:
-        return None
-    if len(ids := _ids(text)) != 1:
-        raise CircuitsError(f"--target and --versus each take one token, and {text[:40]!r} holds {len(ids)}.")
-    return ids[0]
 
 
 def _check_outputs(output: Path, json: Path | None) -> None:

@@ -2,7 +2,21 @@
 
 from typing import Literal, NamedTuple
 
-Form = Literal["figure", "table", "bigrams", "browser", "attention", "diagram", "circuit", "ablations", "split"]
+Form = Literal[
+    "figure",
+    "table",
+    "bigrams",
+    "browser",
+    "attention",
+    "diagram",
+    "circuit",
+    "ablations",
+    "group rises",
+    "head rises",
+    "split",
+    "spectra",
+    "explanation",
+]
 
 
 class Part(NamedTuple):
@@ -76,6 +90,7 @@ SECTIONS: dict[str, list[Part]] = {
         Part(
             "residual_subspaces",
             "Where these curves fall low, the embeddings leave room in the residual stream for heads to talk.",
+            ("spectra",),
         ),
     ],
     "Induction": [
@@ -101,7 +116,7 @@ SECTIONS: dict[str, list[Part]] = {
     "Attention": [
         Part(
             "attention_on_text",
-            "Point at a head, then at a token, to see where it looks. A click keeps either one chosen.",
+            "Point at a head, then at a token, to see where it looks. A click holds either one.",
             ("attention",),
             "Attention on text",
         ),
@@ -114,29 +129,18 @@ SECTIONS: dict[str, list[Part]] = {
     ],
     "One prediction": [
         Part(
-            "prediction_writers",
-            "What each part of the model adds directly to the right token's logit, less what it adds to the best "
-            "other token's. All the parts together sum exactly to the difference.",
-            title="The largest writers of the answer",
-        ),
-        Part(
-            "prediction_sources",
-            "The head that adds most, divided among the tokens that it took that from, each with its position.",
-            title="Where that head takes it from",
-        ),
-        Part(
-            "prediction_attention",
-            "Why that head looks where it does: its scores, divided among pairs of what wrote its query and its key.",
-            title="What steers that head's attention, as (query side, key side): the largest terms",
+            "prediction_tokens",
+            "One token of the text, followed from the tokens before it to its logit.",
+            ("explanation",),
         ),
     ],
     "Ablations": [
         Part(
             "induction_circuit",
             "The loss on the second copy of random tokens when heads, or only their edges from the previous-token "
-            "heads, are replaced by their mean; error bars are one standard error. The table takes one head at a "
-            "time, and gives the rise over the loss with nothing removed, as the next chart does.",
-            ("ablations", "table"),
+            "heads, are replaced by their mean; error bars are one standard error. The first table gives each as a "
+            "rise over the loss with nothing removed. The second takes one head at a time, as the next chart does.",
+            ("ablations", "group rises", "head rises"),
         ),
         Part(
             "ablation_sweep",

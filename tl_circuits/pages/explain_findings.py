@@ -6,15 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from tl_circuits.circuits.explaining.explanation import Explanation
-from tl_circuits.core.graph import EMBED, LOGITS
-from tl_circuits.core.heads import parse_head
+from tl_circuits.circuits.explaining.explanation import WORTH_NAMING, Explanation
+from tl_circuits.core.graph import EMBED, Added, Mixer, Mlp, parse_node
 from tl_circuits.pages.frame import Finding
 from tl_circuits.weights.copying import MOSTLY_POSITIVE
 
-_BIASES = "biases"
 _MOST_NAMED = 3
 _MOST_DECIMALS = 6
+_NEARLY_TIED = 0.8  # The runner-up's probability, over the top one's.
 
 
 def signed(value: float, beside: float | None = None) -> str:
@@ -34,6 +33,12 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if share < 0.095 else f"{share:.0%}"
 
 
+def at(found: Explanation, position: int) -> str:
+    if position == found.prompt_length:
+        return "the answer's own tokens"
+    return f"{found.tokens[position]!r} (position {position})"
+
+
 def _listed(items: Sequence[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else items[0]
 
@@ -42,124 +47,148 @@ def _capitalised(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
+def meaning(name: str) -> str:
+    node = parse_node(name)
+    if node == EMBED:
+        return "the tokens as they enter the model"
+    if isinstance(node, Mlp):
+        return f"the neurons of layer {node.layer}"
+    if isinstance(node, Mixer):
+        return f"all that layer {node.layer} moves between positions"
+    if isinstance(node, Added):
+        return f"what a hook or another part adds in layer {node.layer}"
+    return "layer {}, attention head {}".format(*node)
+
+
 class _Names:
     """Nodes in words. The first of each sort is explained."""
 
     def __init__(self) -> None:
-        self._explained: set[str] = set()
+        self._explained: set[type] = set()
 
     def __call__(self, node: str) -> str:
-        if node == EMBED:
-            sort, name, meaning = node, "the embedding", "the tokens as they enter the model"
-        elif node == _BIASES:
-            sort, name, meaning = node, "the sum of the biases", "constants that are added whatever the prompt"
-        elif node.startswith("MLP"):
-            sort, name, meaning = "MLP", node, f"the neurons of layer {node.removeprefix('MLP')}"
-        else:
-            sort, name, meaning = "head", node, "layer {}, attention head {}".format(*parse_head(node))
+        sort, name = type(parse_node(node)), "the embedding" if node == EMBED else node
         is_first = sort not in self._explained
         self._explained.add(sort)
-        return f"{name} ({meaning})" if is_first else name
+        return f"{name} ({meaning(node)})" if is_first else name
 
 
 def model_name(found: Explanation) -> str:
-    return "this model" if found.name == "This model" else found.name
+    return "this model" if found.name == "This model" else found.name.rpartition("/")[2]
 
 
-def rows_of(found: Explanation, result: str, head: str) -> pd.DataFrame:
-    """One head's rows of a table that holds every head's."""
-    frame = found.results[result].df
-    return frame[frame["head"] == head]
+def rows_of(found: Explanation, result: str, node: str, column: str = "head") -> pd.DataFrame:
+    """One node's rows of a table that holds every node's. There are none if the model has no such table."""
+    if result not in found.results:
+        return pd.DataFrame()
+    frame = found.results[result].rows
+    return frame[frame[column] == node]
 
 
-def target_row(found: Explanation) -> Any:
-    predictions = found.results["predictions"].df
-    return predictions[predictions["token_id"] == found.target_id].iloc[0]
+def is_predicted(found: Explanation) -> bool:
+    return bool((found.results["answer"].df["rank"] == 1).all())
 
 
-def _prediction(found: Explanation) -> str:
-    top, target = found.results["predictions"].df.iloc[0], target_row(found)
+def _helping(found: Explanation, rows: pd.DataFrame, column: str = "effect", most: int = _MOST_NAMED) -> pd.DataFrame:
+    """The largest few of the rows that pull the way of the total."""
+    along = rows[column] if found.total >= 0 else -rows[column]
+    return rows.loc[along[(along > 0) & (along >= WORTH_NAMING * along.max())].nlargest(most).index]
+
+
+def _prediction(found: Explanation) -> Iterator[str]:
+    likeliest, answer = found.results["predictions"].df, found.results["answer"].df
+    top = likeliest.iloc[0]
     opening = f"The top prediction of {model_name(found)} is {top['token']!r}"
-    sentence = f"{opening}, with probability {percent(top['probability'])}."
-    if target["rank"] == 1:
-        return sentence
-    return f"{sentence} {found.target!r} ranks {target['rank']:,}, with probability {percent(target['probability'])}."
+    yield f"{opening}, with probability {percent(top['probability'])}."
+    for second in likeliest[1:2].itertuples():
+        if second.probability >= _NEARLY_TIED * top["probability"]:
+            yield f"It is nearly tied with {second.token!r}, at {percent(second.probability)}."
+    if len(answer) > 1:
+        yield f"The whole of {found.target!r} has probability {percent(answer['probability'].prod())}."
+    for miss in answer[answer["rank"] > 1].head(1).itertuples():
+        where = f"after {miss.after!r} it predicts {miss.top!r}, and " if miss.place else ""
+        rank = f"{miss.token!r} ranks {miss.rank:,}, with probability {percent(miss.probability)}"
+        yield f"If the answer is {found.target!r}, the model is wrong: {where}{rank}."
+
+
+def measure_in_words(found: Explanation) -> str:
+    rival = "" if found.versus is None else f" less that of {found.versus!r}"
+    return f"the {'logit' if found.measure == 'logit difference' else 'log-probability'} of {found.target!r}{rival}"
+
+
+def twins_in_words(found: Explanation) -> str:
+    if found.is_scrambled:
+        return f"{found.n_twins} scrambled prompts"
+    return "the corrupt prompt" if found.n_twins == 1 else f"{found.n_twins:,} corrupt prompts"
 
 
 def _measure(found: Explanation) -> str:
-    def lead(value: float) -> str:
-        return f"{signed(abs(value)).removeprefix('+')} {'above' if value >= 0 else 'below'}"
-
-    rival = "the average token's" if found.versus is None else f"that of {found.versus!r}"
-    subject = f"The logit of {found.target!r}, its score before it becomes a probability,"
-    sentence = f"{subject} is {lead(found.value)} {rival}."
-    if found.corrupt_value is not None:
-        sentence += f" On the corrupt prompt it is {lead(found.corrupt_value)}, which leaves {signed(found.total)}"
-        sentence += " to explain."
-    elif found.caps_logits:
-        uncapped = found.results["nodes"].df["direct"].sum() + found.of_biases
-        sentence += f" Before the model caps its logits, it is {lead(uncapped)}."
-    return sentence
+    values = f"{signed(found.value)}, against {signed(found.corrupt_value)} on {twins_in_words(found)}"
+    return f"{_capitalised(measure_in_words(found))} is {values}, which leaves {signed(found.total)} to explain."
 
 
-def _source_clause(found: Explanation, head: str, effect: float) -> str:
-    """Only if one token gives over half of the head's effect, and of all that pulls the same way."""
-    sources = rows_of(found, "sources", head)
-    shares = sources["direct"] / effect
-    if shares.max() <= 0.5 * max(1, shares.clip(lower=0).sum()):
-        return ""
-    source = sources.loc[shares.idxmax()]
-    return f", taking it mainly from {source['token']!r} at position {source['position']}"
+def _tokens(found: Explanation) -> str:
+    tokens = found.results["tokens"].df
+    helping = _helping(found, tokens)
+    if helping.empty:
+        return "No token has a share of that."
+    shares = _listed([f"{at(found, row.position)} with {signed(row.effect)}" for row in helping.itertuples()])
+    tested = _helping(found, tokens.dropna(subset="replaced"), "replaced")
+    if tested.empty:
+        return f"That comes most from {shares}. But replacing any one of the largest tokens alone loses none of it."
+
+    def named(row: Any) -> str:
+        is_clear = row.Index in helping.index and found.tokens.count(row.token) == 1
+        return repr(row.token) if is_clear else at(found, row.position)
+
+    losses = _listed([f"{signed(row.replaced)} for {named(row)}" for row in tested.itertuples()])
+    return f"That comes most from {shares}. Really replacing each token alone loses {losses}."
+
+
+def _carrier(found: Explanation, name: _Names) -> Iterator[Finding]:
+    moves = _helping(found, found.results["moves"].df)
+    if moves.empty:
+        return
+    first, *others = moves.itertuples()
+    route = f"from {at(found, first.position)} to {at(found, first.destination)}"
+    sentences = [f"{name(first.head)} carries most between positions: {signed(first.effect)}, {route}."]
+    edges = rows_of(found, "writers", first.head, "target")
+    edges = edges[edges["destination"] == first.destination]
+    read = _helping(found, edges[(edges["kind"] != "Q") & (edges["position"] == first.position)])
+    for edge in read.head(1).itertuples():
+        through = "values" if edge.kind == "V" else "keys"
+        sentences.append(f"There its {through} read {name(edge.source)} most, with {signed(edge.effect)}.")
+    for edge in _helping(found, edges, most=len(edges)).query("kind == 'Q'").head(1).itertuples():
+        sentences.append(f"Its query is steered most by {name(edge.source)}, with {signed(edge.effect)}.")
+    if others:
+        following = [f"{row.head} with {signed(row.effect)} from {found.tokens[row.position]!r}" for row in others]
+        sentences.append(f"Next {'come' if len(others) > 1 else 'comes'} {_listed(following)}.")
+    yield Finding(" ".join(sentences), "moves")
 
 
 def _writers(found: Explanation, name: _Names) -> Iterator[Finding]:
-    direct = found.results["nodes"].df.set_index("node")["direct"].astype(float)
-    if found.corrupt_value is None:
-        direct[_BIASES] = found.of_biases
-    along = (direct if found.total >= 0 else -direct).sort_values(ascending=False, kind="stable")
-    helping, opposing = along[along > 0], along[along < 0]
+    nodes = found.results["nodes"].df.dropna(subset="direct")
+    helping = _helping(found, nodes, "direct")
     if helping.empty:
-        yield Finding("No part of the model writes anything towards that.", "nodes")
         return
-
-    first, *others = helping.index[:_MOST_NAMED]
-    head = found.results["diagram"].df["source"][0] if found.n_leading else None
-    part = "all" if len(along) == 1 else "most" if helping.iloc[0] > helping.sum() / 2 else "the largest part"
-    sentence = f"{_capitalised(name(first))} writes {part} of that, {signed(direct[first])}"
-    sentence += f"{_source_clause(found, first, direct[first])}." if first == head else "."
+    first, *others = helping.itertuples()
+    sentence = f"{_capitalised(name(first.node))} writes most into the logits, {signed(first.direct)}."
     if others:
-        following = _listed([f"{name(node)} with {signed(direct[node])}" for node in others])
+        following = _listed([f"{name(row.node)} with {signed(row.direct)}" for row in others])
         sentence += f" Next {'come' if len(others) > 1 else 'comes'} {following}."
-    if len(opposing):
-        strongest = opposing.index[-1]
-        sentence += f" {_capitalised(name(strongest))} pulls hardest the other way, with {signed(direct[strongest])}."
-    yield Finding(sentence, "nodes")
-    if head is not None and head != first:
-        clause = _source_clause(found, head, direct[head])
-        yield Finding(f"Of the heads, {name(head)} writes the most, {signed(direct[head])}{clause}.", "circuit")
+    for row in _helping(found, nodes.assign(against=-nodes["direct"]), "against").head(1).itertuples():
+        if abs(row.direct) >= WORTH_NAMING * abs(first.direct):
+            sentence += f" {_capitalised(name(row.node))} pulls hardest the other way, with {signed(row.direct)}."
+    yield Finding(sentence, "writers")
 
 
-def _steering(found: Explanation, into_head: pd.DataFrame, name: _Names) -> str:
-    parts = {"Q": "query, which is what it looks for", "K": "keys, which are what the tokens offer"}
-    verb = "steer" if found.corrupt_value is None else "change"
-    head = into_head["target"].iloc[0]
-    clauses: list[str] = []
-    for edge in into_head.itertuples():
-        owner = "its" if clauses else f"does most to {verb} {head}'s"
-        clauses.append(f"{name(edge.source)} {owner} {parts[edge.kind]} ({signed(edge.effect)})")
-    return f"Of the earlier writers, {', and '.join(clauses)}."
-
-
-def copying_sentence(found: Explanation, head: str) -> str:
-    if "ov_eigenvalues" in found.refusals:
-        return found.refusals["ov_eigenvalues"]
-    spectrum: Any = found.results["ov_eigenvalues"]
-    score = float(spectrum.positivity.tensor[parse_head(head)])
+def _copying_sentence(found: Explanation, head: str) -> str:
+    score = rows_of(found, "ov_eigenvalues", head)["positivity"].item()
     signs = "mostly positive" if score > MOSTLY_POSITIVE else "mostly negative" if score < -MOSTLY_POSITIVE else "mixed"
     return f"The eigenvalues of {head}'s OV circuit are {signs} ({signed(score)}, on a scale from −1 to +1)."
 
 
-def token_sentence(found: Explanation, head: str) -> str:
+def _token_sentence(found: Explanation, head: str) -> str:
     outs = rows_of(found, "token_effects", head)
     first, own = outs.iloc[0], outs[outs["out_id"] == outs["token_id"]]
     opening = f"Attending to {first['token']!r}"
@@ -175,16 +204,21 @@ def token_sentence(found: Explanation, head: str) -> str:
     return f"{opening} raises {first['out']!r} most; the token itself ranks {rank}."
 
 
+def weight_sentences(found: Explanation, head: str) -> list[str]:
+    readers = {"ov_eigenvalues": _copying_sentence, "token_effects": _token_sentence}
+    return [read(found, head) for result, read in readers.items() if len(rows_of(found, result, head))]
+
+
 def _some(nodes: pd.DataFrame, name: _Names) -> str:
     named = [name(node) for node in nodes["node"].head(_MOST_NAMED)]
     return _listed(named if len(nodes) <= _MOST_NAMED else [*named, f"{len(nodes) - _MOST_NAMED} more"])
 
 
 def _patching(found: Explanation, name: _Names) -> str:
-    patched = found.results["nodes"].df.dropna(subset="patched")
+    patched = found.results["nodes"].df.dropna(subset="patched").astype({"confirmed": bool, "made_up_for": bool})
     sentence = (
-        "Patching, which gives a part the output that it had on the corrupt prompt, confirms "
-        f"{patched['confirmed'].sum()} of the {len(patched)} largest heads{' and MLPs' if found.has_mlps else ''}."
+        f"Patching, which gives a part the output that it had on {twins_in_words(found)}, confirms "
+        f"{patched['confirmed'].sum()} of the {len(patched)} largest nodes."
     )
     if len(made_up_for := patched[patched["made_up_for"]]):
         sentence += f" For {_some(made_up_for, name)} the direct effect holds, but later parts make up for its loss."
@@ -194,14 +228,14 @@ def _patching(found: Explanation, name: _Names) -> str:
 
 
 def findings(found: Explanation) -> Iterator[Finding]:
+    """The prediction, the tokens that it comes from, what carries it and what writes it. Then weights and tests."""
     name = _Names()
-    yield Finding(f"{_prediction(found)} {_measure(found)}", "predictions")
+    yield Finding(" ".join([*_prediction(found), _measure(found)]), "predictions")
+    yield Finding(_tokens(found), "tokens")
+    yield from _carrier(found, name)
     yield from _writers(found, name)
-    leading = found.results["diagram"].df.head(found.n_leading)
-    if len(into_head := leading[leading["target"] != LOGITS]):
-        yield Finding(_steering(found, into_head, name), "circuit")
-    if len(leading):
-        head = leading["source"][0]
-        yield Finding(f"{copying_sentence(found, head)} {token_sentence(found, head)}", "circuit")
+    for head in found.results["moves"].df["head"].head(1):
+        if sentences := weight_sentences(found, head):
+            yield Finding(" ".join(sentences), f"panel-{head}")
     if "patched" in found.results:
         yield Finding(_patching(found, name), "nodes")

@@ -33,7 +33,7 @@ def _induction(circuit: InductionCircuit) -> Iterator[Finding]:
     yield Finding(
         f"{_names(circuit.heads)} {are}{fed}; removing {them} costs {rise['induction heads']:.2f} nats on repeated "
         f"tokens{control}.",
-        "induction-circuit-diagram",
+        "induction-circuit-part",
     )
     if fed:
         yield Finding(
@@ -43,7 +43,7 @@ def _induction(circuit: InductionCircuit) -> Iterator[Finding]:
         )
     if circuit.suppressors:
         text = f"Attending in the same way, but lowering the token found: {_names(circuit.suppressors)}."
-        yield Finding(text, "induction-circuit-part")
+        yield Finding(text, "induction-circuit-diagram")
 
 
 def _copying(scores: CopyingScores) -> Iterator[Finding]:

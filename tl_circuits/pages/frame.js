@@ -9,7 +9,8 @@ const tlc = (() => {
     paint-order white-space vector-effect rx ry`.split(/\s+/);
 
   function download(title, suffix, blob) {
-    const name = title.replace(/[^\p{L}\p{N}]+/gu, "-").slice(0, 60).replace(/^-|-$/g, "") || "figure";
+    const model = document.documentElement.dataset.model.split("/").at(-1);
+    const name = (title.includes(model) ? title : `${model} ${title}`).replace(/[^\p{L}\p{N}]+/gu, "-").slice(0, 100).replace(/^-|-$/g, "") || "figure";
     const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download: `${name}.${suffix}` });
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
@@ -59,17 +60,18 @@ const tlc = (() => {
     return copy;
   }
 
-  // Each head's pattern under its name, four to a row.
+  // The chosen head's pattern, or else every head's, four to a row. Each is under its name.
   function attentionDrawing(view) {
-    const heads = [...view.querySelectorAll("[data-head]")];
-    const drawing = svgElement("svg", { width: 720, height: 190 * Math.ceil(heads.length / 4) });
+    const heads = [...view.querySelectorAll(view.dataset.chosen ? `[data-head="${view.dataset.chosen}"]` : "[data-head]")];
+    const side = view.dataset.chosen ? 480 : 160;
+    const drawing = svgElement("svg", { width: view.dataset.chosen ? 504 : 720, height: (side + 30) * Math.ceil(heads.length / 4) });
     heads.forEach((head, index) => {
-      const [x, y] = [12 + 176 * (index % 4), 190 * Math.floor(index / 4)];
+      const [x, y] = [12 + (side + 16) * (index % 4), (side + 30) * Math.floor(index / 4)];
       const href = head.querySelector("canvas").toDataURL();
       drawing.append(
         svgElement("text", { x, y: y + 16, "font-size": 12 }, head.dataset.head),
-        svgElement("image", { x, y: y + 22, width: 160, height: 160, href, style: "image-rendering: pixelated" }),
-        svgElement("rect", { x, y: y + 22, width: 160, height: 160, fill: "none", stroke: "#c4c9d0" }),
+        svgElement("image", { x, y: y + 22, width: side, height: side, href, style: "image-rendering: pixelated" }),
+        svgElement("rect", { x, y: y + 22, width: side, height: side, fill: "none", stroke: "#c4c9d0" }),
       );
     });
     return drawing;
@@ -109,7 +111,7 @@ const tlc = (() => {
     drawing.setAttribute("y", y);
     image.append(drawing);
     y += Number(drawing.getAttribute("height"));
-    write(note, 11, "normal", "#5b6472");
+    for (const paragraph of note.split("\n")) write(paragraph, 11, "normal", "#5b6472");
     image.setAttribute("height", Math.ceil(y));
     return new XMLSerializer().serializeToString(image);
   }
@@ -122,7 +124,10 @@ const tlc = (() => {
     return new Promise((resolve) => canvas.toBlob(resolve));
   }
 
-  const titleOf = (figure) => figure.querySelector("figcaption .title").textContent;
+  function titleOf(figure) {
+    const head = figure.querySelector(".attention")?.dataset.chosen;
+    return figure.querySelector("figcaption .title").textContent + (head ? `: ${head}` : "");
+  }
 
   // `figure` is a <figure> as macros.html makes them. It is saved as it looks now, as "png" or "svg".
   async function saveFigure(figure, format = "png") {
@@ -155,6 +160,16 @@ const tlc = (() => {
   }
   addEventListener("scroll", markCurrentSection, { passive: true });
 
+  // On a phone the menu is wider than the screen, and nothing else would show that.
+  for (const menu of document.querySelectorAll("nav")) {
+    const markFurther = () => {
+      const last = [...menu.querySelectorAll("a")].at(-1);
+      menu.querySelector(".further").hidden = last.getBoundingClientRect().right <= menu.getBoundingClientRect().right + 1;
+    };
+    new ResizeObserver(markFurther).observe(menu);
+    menu.addEventListener("scroll", markFurther, { passive: true });
+  }
+
   // Scroll bars are often invisible, so a table says which columns are out of sight.
   function nameHiddenColumns(box) {
     const edge = box.getBoundingClientRect().right;
@@ -174,5 +189,5 @@ const tlc = (() => {
     Plotly.newPlot(plot, data, { ...layout, dragmode: false }, { responsive: true, displayModeBar: false });
   }
 
-  return { saveFigure, downloadCsv, data: (id) => JSON.parse(document.getElementById(id).textContent) };
+  return { saveFigure, downloadCsv, svgElement, data: (id) => JSON.parse(document.getElementById(id).textContent) };
 })();

@@ -13,16 +13,26 @@ function markMatches(token, wanted) {
   return pieces.length > 1;
 }
 
+// Tokens are shown with marks for their white space, and with a long run of one character counted, as in ␣×7.
+function patternOf(text) {
+  // A leading space is part of many tokens. A trailing one after a word is a slip, or a phone's keyboard.
+  const marked = text.replaceAll("\\n", "↵").replaceAll("\\t", "⇥").replace(/(?<=\w) +$/, "").replaceAll(" ", "␣");
+  const escaped = (part) => part.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  const [, opening, run, character] = marked.match(/^(.*?)((\W)\3+)$/u) ?? [];
+  const longer = run ? Array.from({ length: 256 }, (_, more) => run.length + more).join("|") : "";
+  const counted = run ? `|${escaped(opening + character)}×(?:${longer})(?!\\d)` : "";
+  return marked && new RegExp(`(${escaped(marked)}${counted})`, "i");
+}
+
 function filterRows() {
-  // A leading space is part of many tokens. A trailing one is a slip, or a phone's keyboard.
-  const typed = (search.value.trimEnd() || search.value).replaceAll(" ", "␣");
-  const wanted = typed && new RegExp(`(${typed.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
+  const wanted = patternOf(search.value);
   let shown = 0;
   for (const row of document.querySelectorAll("#skip-trigrams tbody tr")) {
     const matches = [...row.querySelectorAll("code")].filter((token) => markMatches(token, wanted));
-    row.hidden = (typed !== "" && matches.length === 0) || (head.value !== "" && row.dataset.head !== head.value);
+    row.hidden = (wanted !== "" && matches.length === 0) || (head.value !== "" && row.dataset.head !== head.value);
     if (!row.hidden) shown += 1;
   }
+  document.getElementById("skip-trigrams").closest(".scroll").scrollTop = 0;
   const hint = shown === 0 && head.value !== "" ? "; try All heads" : "";
   document.getElementById("matches").textContent = `${shown} ${shown === 1 ? "row" : "rows"}${hint}`;
 }

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tl_circuits.core.graph import Edge
 from tl_circuits.core.heads import parse_head
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.inputs.positions import Positions
@@ -13,14 +14,16 @@ from tl_circuits.model.provenance import provenance
 from tl_circuits.model.view import View
 from tl_circuits.pages.contents import SECTIONS, Form, Part
 from tl_circuits.pages.default_text import default_text
+from tl_circuits.pages.explain import ExplanationPage
 from tl_circuits.pages.findings import findings
 from tl_circuits.pages.frame import Finding, Report, render
 from tl_circuits.pages.wording import choices, for_reader, heading, remarks
 from tl_circuits.paper.survey import USERS_TEXT, Survey, survey
-from tl_circuits.plots.paper import composition_diagram
-from tl_circuits.plots.style import Figure
+from tl_circuits.plots.circuit import circuit_diagram
+from tl_circuits.plots.style import SIGNED, Figure
 from tl_circuits.results.base import Result
-from tl_circuits.results.presenting import bigrams_by_token, shown_rows, skip_trigrams_by_source
+from tl_circuits.results.presenting import bigrams_by_token, relative_spectra, shown_rows, skip_trigrams_by_source
+from tl_circuits.results.scores import Composition
 from tl_circuits.results.tables import PricedSkipTrigrams
 
 _EDGES = 20
@@ -30,20 +33,32 @@ def _composition_diagram(results: Mapping[str, Result]) -> Figure:
     """The strongest edges of each kind, down to a fifth of the strongest of all."""
     best = {kind: results[f"{kind.lower()}_composition"].top(_EDGES) for kind in "QKV"}
     floor = max(0, *(rows["score"].max() / 5 for rows in best.values()))
-    edges = [
-        (kind, parse_head(row.source), parse_head(row.target), row.score)
+    scores = {
+        Edge(parse_head(row.source), parse_head(row.target), kind): row.score
         for kind, rows in best.items()
         for row in rows[rows["score"] > floor].itertuples()
-    ]
-    n_layers, n_heads = results["k_composition"].tensor.shape[:2]
-    return composition_diagram(n_layers, n_heads, edges, title="The strongest Q-, K- and V-composition")
+    }
+    units = {edge: f"{edge.kind}-composition" for edge in scores}
+    return circuit_diagram(scores, title="The strongest Q-, K- and V-composition", unit=units)
+
+
+def _figure(result: Result, results: Mapping[str, Result]) -> Figure:
+    """The three kinds of composition share a scale, so that their colours can be compared."""
+    figure = result.plot()
+    if isinstance(result, Composition):
+        maps = [other.tensor for other in results.values() if isinstance(other, Composition)]
+        largest = max(float(scores.nan_to_num().abs().max()) for scores in maps)
+        figure.update_traces(zmin=-largest, zmax=largest, colorscale=SIGNED, selector={"type": "heatmap"})
+    return figure
 
 
 def _block(form: Form, result: Any, results: Mapping[str, Result]) -> dict[str, Any] | None:
     """What `page.html` needs to show a result in this form, or None if there is nothing to show."""
     match form:
         case "figure":
-            return {"figure": result.plot(), "rows": result}
+            return {"figure": _figure(result, results), "rows": result}
+        case "spectra":
+            return {"figure": result.plot(), "rows": relative_spectra(result)}
         case "diagram":
             return {"figure": _composition_diagram(results), "rows": None}
         case "circuit":
@@ -60,6 +75,12 @@ def _block(form: Form, result: Any, results: Mapping[str, Result]) -> dict[str, 
             return {"bigrams": bigrams_by_token(result), "rows": result}
         case "attention":
             return {"view": result}
+        case "group rises":
+            shown = shown_rows(result.ablations).rename(columns={"standard_error": "± rise"})
+            return {"shown": shown.rename(columns=heading), "rows": result.ablations} if result else None
+        case "head rises":  # The losses are left to the CSV, which has both.
+            shown = shown_rows(result).filter(regex="^(?!loss)")
+            return {"shown": shown.rename(columns=heading), "rows": result} if len(shown) else None
     table = result.split if form == "split" else result
     if table is None or table.df.empty:
         return None
@@ -84,13 +105,18 @@ class _SurveyPage:
 
     def about(self) -> dict[str, Any]:
         found = self.survey
-        prediction = None if found.prediction is None else found.prediction._asdict()
+        prediction = None
+        if found.prediction is not None:
+            page = ExplanationPage(found.prediction)
+            prediction = page.about() | {"findings": [finding.text for finding in page.findings]}
         about = {"model": found.name, "shape": found.shape, "text": found.text, "prediction": prediction}
         return about | {"not_applicable": found.refusals}
 
     def _contents(self, part: Part) -> dict[str, Any]:
         if part.result in self.survey.refusals:
             return {"refusal": for_reader(self.survey.refusals[part.result])}
+        if part.forms == ("explanation",) and self.survey.prediction is not None:
+            return {"blocks": [{"explained": ExplanationPage(self.survey.prediction).context()}]}
         result = self.results[part.result]
         blocks = [block for form in part.forms if (block := _block(form, result, self.results))]
         if not blocks:  # An empty result's last note says why.
@@ -104,7 +130,8 @@ class _SurveyPage:
     def html(self) -> str:
         sections = {title: [(part, self._contents(part)) for part in parts] for title, parts in SECTIONS.items()}
         menu = [(f"section-{number}", title) for number, title in enumerate(sections, start=1)]
-        return render("page.html", survey=self.survey, findings=self.findings, sections=sections, menu=menu)
+        context = {"survey": self.survey, "findings": self.findings, "sections": sections, "menu": menu}
+        return render("page.html", model=self.survey.name, **context)
 
 
 def report(

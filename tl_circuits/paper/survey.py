@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tl_circuits.circuits.explaining.explanation import Explanation, explanation
+from tl_circuits.circuits.explaining.question import Question
 from tl_circuits.circuits.sweep import ablation_sweep
 from tl_circuits.core.corpus import Corpus
 from tl_circuits.core.errors import CircuitsError, MemoryShortage
@@ -36,9 +38,8 @@ from tl_circuits.paper.skip_trigrams import by_loss, by_weights
 from tl_circuits.passes.probes import repeated_tokens
 from tl_circuits.paths.attention_terms import expand_attention
 from tl_circuits.paths.importance import composition_importance, term_importance
-from tl_circuits.paths.logits import expand_logits, term_sources
+from tl_circuits.paths.logits import expand_logits
 from tl_circuits.results.base import Result
-from tl_circuits.results.expansion import Expansion
 from tl_circuits.weights.bigrams import bigrams
 from tl_circuits.weights.composition import composition
 from tl_circuits.weights.copying import copying_scores
@@ -80,15 +81,6 @@ _FOR_LARGE = _Effort(
 )
 
 
-class Prediction(NamedTuple):
-    """The one prediction that is followed through the model, as tokens."""
-
-    prompt: list[str]
-    target: str
-    versus: str
-    head: str | None = None  # The one that adds most to the answer.
-
-
 @dataclass(frozen=True)
 class Survey:
     name: str
@@ -96,7 +88,7 @@ class Survey:
     text: str
     results: dict[str, Result]
     refusals: dict[str, str]  # Why each missing result does not apply.
-    prediction: Prediction | None
+    prediction: Explanation | None
 
 
 class _Surveyor:
@@ -121,6 +113,7 @@ class _Surveyor:
             self.scored = scored_predictions(view, self.batch, positions)
         self.evidence = InductionScores(view)
         self.results: dict[str, Any] = {}
+        self.prediction: Explanation | None = None
 
     def text(self) -> Any:
         if self.batch is None:
@@ -203,9 +196,8 @@ class _Surveyor:
             return paths
         return paths._at(self.scored.mask[:_ROWS], self.scored.conventions)
 
-    @cached_property
-    def prediction(self) -> dict[str, Any]:
-        """One prediction in the excerpt, as arguments of an expansion: the right token against its best rival.
+    def explain_one_prediction(self) -> Result:
+        """The right token at one place in the excerpt. Its other results join the report's.
 
         It is the last that counts in a task. In text it is the last of a pair of tokens seen before, if there is one.
         """
@@ -218,28 +210,12 @@ class _Surveyor:
             places = self.scored.mask[0, : len(pairs)].nonzero()[:, 0].tolist()
         if not places or self.view.n_outputs < 2:
             raise CircuitsError("The start of the input holds no prediction to explain.")
-        prompt, target = tokens[: places[-1] + 1], ids[places[-1] + 1]
-        with torch.no_grad():
-            best_two = self.view.run(prompt[None])[0, -1].topk(2).indices.tolist()
-        versus = best_two[1] if best_two[0] == target else best_two[0]
-        return {"input": prompt, "target": target, "versus": versus, "position": -1}
-
-    def prediction_in_words(self) -> Prediction | None:
-        if "prediction_writers" not in self.results:
-            return None
-        chosen = self.prediction
-        target, versus = self.view.outputs.texts([chosen["target"], chosen["versus"]])
-        head = self.leading_writer() if self.view.heads.n_layers else None
-        return Prediction(self.view.vocabulary.texts(chosen["input"].tolist()), target, versus, head)
-
-    def writers(self) -> Expansion:
-        return expand_logits(self.model, **self.prediction, max_order=0).by("head")
-
-    def leading_writer(self) -> str:
-        self.view.heads.need_layers(1, "Following a head")
-        writers = self.results.get("prediction_writers") or self.writers()
-        heads = set(map(str, self.view.heads.all()))
-        return str(next(name for name in writers.top(len(writers.labels), by="highest")["term"] if name in heads))
+        require(self.view, "nodes")
+        prompt, target = Batch.unpadded(tokens[None, : places[-1] + 1]), ids[places[-1] + 1]
+        self.prediction = explanation(Question(self.view, prompt, target=target))
+        shown = {name: result for name, result in self.prediction.results.items() if name != "edges"}
+        self.results |= {f"prediction_{name}": result for name, result in shown.items()}
+        return shown["tokens"]
 
     def analyses(self) -> dict[str, Callable[[], Result]]:
         model, effort, positions = self.model, self.effort, self.positions
@@ -269,11 +245,7 @@ class _Surveyor:
             "term_importance": lambda: term_importance(model, self.text(), split=split, positions=positions),
             "logit_paths": self.logit_paths,
             "in_context_score": lambda: in_context_score(model, self.text(), positions=positions),
-            "prediction_writers": self.writers,
-            "prediction_sources": lambda: term_sources(model, term=f"* -> {self.leading_writer()}", **self.prediction),
-            "prediction_attention": lambda: expand_attention(
-                model, self.prediction["input"], self.leading_writer(), destination=-1
-            ),
+            "prediction_tokens": self.explain_one_prediction,
         }
 
     def shape(self) -> dict[str, Any]:
@@ -307,6 +279,4 @@ def survey(
             raise MemoryShortage(f"The report's {name} can't be made. {error}") from error
         except CircuitsError as error:
             refusals[name] = str(error)
-    return Survey(
-        surveyor.view.name, surveyor.shape(), origin, surveyor.results, refusals, surveyor.prediction_in_words()
-    )
+    return Survey(surveyor.view.name, surveyor.shape(), origin, surveyor.results, refusals, surveyor.prediction)

@@ -9,6 +9,7 @@
     .attention figure { margin: 0 12px 14px 0 !important; cursor: pointer; }
     .attention figure canvas { display: block; }
     .attention figcaption { display: block; font-size: 12px; line-height: 1.3; text-align: center; }
+    .attention .held figcaption { font-weight: 700; text-decoration: underline; }
     .attention .overview { position: relative; flex: none; align-self: flex-start; }
     .attention .overview canvas { display: block; }
     .attention .boundary { position: absolute; left: 0; width: 200px; border-top: 1px dashed #5b6472; }
@@ -25,19 +26,38 @@
   const element = (tag, className, textContent = "") => Object.assign(document.createElement(tag), { className, textContent });
   const send = (target, type) => target.dispatchEvent(new MouseEvent(type, { bubbles: true }));
 
-  // circuitsvis forgets a head once the pointer leaves it, before it can reach a token. So it isn't told.
+  // circuitsvis forgets a head once the pointer leaves it, and takes up any that it crosses. So it never hears of the
+  // real pointer there, and is told only which head to show: the one held by a click, or else the last pointed at.
   function keepChosenHead(view, heads) {
-    let locked = null;
-    view.addEventListener("mouseout", (event) => {
-      if (!event.isTrusted || !heads.some((head) => head.contains(event.target))) return;
-      event.stopImmediatePropagation();
-      if (view.contains(event.relatedTarget)) send(event.relatedTarget, "mouseover");
-    }, true);
-    for (const head of heads) head.addEventListener("click", () => (locked = locked === head ? null : head));
+    let [shown, held] = [null, null];
+    const headOf = (target) => heads.find((head) => head.contains(target));
+    function show(head) {
+      if (shown) send(shown, "mouseout");
+      if (head) send(head, "mouseover");
+      shown = head;
+      view.dataset.chosen = head?.dataset.head ?? "";
+      for (const other of heads) other.classList.toggle("held", other === held);
+    }
+    function intercept(type, act) {
+      view.addEventListener(type, (event) => {
+        if (!event.isTrusted || !(headOf(event.target) || (type === "mouseout" && headOf(event.relatedTarget)))) return;
+        event.stopImmediatePropagation();
+        act(headOf(event.target), event);
+      }, true);
+    }
+    intercept("mouseover", (head) => held || show(head));
+    intercept("mouseout", (head, { target, relatedTarget }) => {
+      if (!head) send(target, "mouseout");
+      else if (view.contains(relatedTarget) && !headOf(relatedTarget)) send(relatedTarget, "mouseover");
+    });
+    intercept("click", (head) => {
+      held = held === head ? null : head;
+      show(held);
+    });
     const reset = element("button", "all-heads", "All heads");
     reset.addEventListener("click", () => {
-      locked?.click();
-      send(heads[0], "mouseout");
+      held = null;
+      show(null);
     });
     heads[0].parentElement.previousElementSibling.append(reset);
   }

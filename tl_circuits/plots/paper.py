@@ -8,12 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from plotly.subplots import make_subplots
 
-from tl_circuits.core.heads import Head
-from tl_circuits.plots.style import BLUE, GREEN, GREY, ORANGE, RED, Figure, blank, finish
+from tl_circuits.plots.style import BLUE, GREEN, RED, Figure, blank, finish
 
 _DECADES = 3
 _MOST_LABELLED = 32
-_POINTS_ON_A_LINE = 60  # plotly answers the pointer only near a point, and not between two.
 
 
 def eigenvalue_panels(heads: Mapping[str, NDArray[np.complex128]], *, title: str) -> Figure:
@@ -103,40 +101,3 @@ def positivity_plane(points: Sequence[HeadPoint], *, title: str) -> Figure:
     for update in (figure.update_xaxes, figure.update_yaxes):
         update(range=[-1.12, 1.12], zerolinecolor="#C4C9D0")
     return finish(figure, title, x="OV positivity", y="QK positivity", height=440)
-
-
-def composition_diagram(
-    n_layers: int, n_heads: int, edges: Sequence[tuple[str, Head, Head, float]], *, title: str
-) -> Figure:
-    """Heads as nodes. An edge is (kind, source, target, score), and a higher score draws it thicker."""
-    figure = blank()
-    strongest = max((score for *_, score in edges), default=1.0)
-    for kind, colour, dash, shift in (("Q", ORANGE, "dash", -0.1), ("K", BLUE, "solid", 0), ("V", GREEN, "dot", 0.1)):
-        line = {"color": colour, "dash": dash}
-        figure.add_scatter(x=[None], y=[None], mode="lines", line=line, name=kind, legendgroup=kind)
-        for _, source, target, score in (edge for edge in edges if edge[0] == kind):
-            figure.add_scatter(
-                x=np.linspace(source.head, target.head + shift, _POINTS_ON_A_LINE).round(4),
-                y=np.linspace(source.layer, target.layer, _POINTS_ON_A_LINE).round(4),
-                mode="lines",
-                line={**line, "width": 0.5 + 4.5 * score / strongest},
-                opacity=0.25 + 0.7 * score / strongest,
-                hovertext=f"{source} → {target}<br>{kind}-composition {score:.3f}",
-                hoverinfo="text",
-                legendgroup=kind,
-                showlegend=False,
-            )
-    heads = [Head(layer, head) for layer in range(n_layers) for head in range(n_heads)]
-    figure.add_scatter(
-        x=[head.head for head in heads],
-        y=[head.layer for head in heads],
-        mode="markers+text",
-        marker={"size": 24 if n_layers <= 12 else 16, "color": "white", "line": {"color": GREY, "width": 1.5}},
-        text=[str(head.head) for head in heads],
-        hovertext=list(map(str, heads)),
-        hoverinfo="text",
-        showlegend=False,
-    )
-    figure.update_xaxes(showgrid=False, zeroline=False, showticklabels=False)
-    figure.update_yaxes(dtick=1, showgrid=False, zeroline=False)
-    return finish(figure, title, x="head", y="layer", height=min(900, 280 + 36 * n_layers))

@@ -126,10 +126,14 @@ class ResidualSubspaces(Table):
     def _difference(self, other: Any) -> dict[str, Any]:
         return super()._difference(other) | {"spectra": frame_difference(self.spectra, other.spectra, ["dimension"])}
 
+    def _relative_spectra(self) -> pd.DataFrame:
+        shares = {name: self.spectra[name] / self.spectra[name].max() for name in ("embedding", "unembedding")}
+        return self.spectra.assign(**shares)[["dimension", *shares]]
+
     def plot(self) -> Figure:
         if self.is_difference:
             return super().plot()
-        series = {name: self.spectra[name] / self.spectra[name].max() for name in ("embedding", "unembedding")}
+        series = self._relative_spectra().drop(columns="dimension").to_dict("series")
         title = "Singular values of the embedding and unembedding"
         return charts.lines(
             self.spectra["dimension"], {"share of the largest": series}, title=title, x_title="dimension"

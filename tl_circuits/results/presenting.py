@@ -10,6 +10,7 @@ import pandas as pd
 from tl_circuits.results.attention import AttentionView
 from tl_circuits.results.base import Result
 from tl_circuits.results.expansion import Expansion
+from tl_circuits.results.findings import ResidualSubspaces
 from tl_circuits.results.records import record
 from tl_circuits.results.tables import Bigrams, SkipTrigrams
 
@@ -43,6 +44,11 @@ def bigrams_by_token(bigrams: Bigrams) -> list[tuple[str, Listed]]:
 def skip_trigrams_by_source(table: SkipTrigrams) -> list[tuple[str, str, Listed, Listed]]:
     """Each head and source, with its destinations and its outs."""
     return table._by_source()
+
+
+def relative_spectra(subspaces: ResidualSubspaces) -> pd.DataFrame:
+    """What it plots: each singular value as a share of the largest."""
+    return subspaces._relative_spectra()
 
 
 def attention_markup(view: AttentionView, row: int = 0) -> str:

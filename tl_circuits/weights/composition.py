@@ -27,6 +27,7 @@ from tl_circuits.results.scores import Composition, head_axis
 from tl_circuits.weights.circuits import offset_convention
 from tl_circuits.weights.omissions import OF_OV, OF_QK, left_out
 
+_EVERY_HEAD = slice(None)
 _HELD_BYTES = 2**28  # For one group of layers.
 _WORKING_LAYERS = 16  # Folding and reducing one layer takes as much room as this many reduced ones.
 
@@ -36,16 +37,16 @@ def _thin(inner: Float[Tensor, "head d_model d_head"], outer: Float[Tensor, "hea
     return unit(reduce_outer(inner, outer))
 
 
-def writer(attention: Attention) -> Thin:
+def writer(attention: Attention, heads: slice = _EVERY_HEAD) -> Thin:
     """Each head's OV matrix, as a later head meets it."""
-    return _thin(attention.W_O.mT, attention.V.W)
+    return _thin(attention.W_O[heads].mT, attention.V.W[heads])
 
 
-def reader(attention: Attention, kind: str, offset: int = 0) -> Thin:
+def reader(attention: Attention, kind: str, offset: int = 0, heads: slice = _EVERY_HEAD) -> Thin:
     """Each head's QK or OV matrix, as an earlier head meets it through this input."""
     if kind == "V":
-        return _thin(attention.V.W, attention.W_O.mT)
-    W_Q, W_K = attention.at_offset(attention.Q.W, offset), attention.K.W
+        return _thin(attention.V.W[heads], attention.W_O[heads].mT)
+    W_Q, W_K = attention.at_offset(attention.Q.W[heads], offset), attention.K.W[heads]
     return _thin(W_Q, W_K) if kind == "Q" else _thin(W_K, W_Q)
 
 

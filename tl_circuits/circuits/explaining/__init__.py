@@ -1,1 +1,1 @@
-"""Everything that a page says about one prediction: the run, its edges, and the weights of its heads."""
+"""Everything that a page says about one prediction: its trace, the experiments that test it, and its nodes' weights."""

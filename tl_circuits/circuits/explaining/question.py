@@ -1,6 +1,7 @@
-"""What is being explained: one prompt, perhaps a corrupt one, and the number that is measured at the end of it."""
+"""What is being explained: one prompt and one answer, against corrupt twins that are given or scrambled."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from jaxtyping import Float
@@ -8,122 +9,108 @@ from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.vocabulary import Token
+from tl_circuits.inputs.answers import read_answers
 from tl_circuits.inputs.batch import Batch
+from tl_circuits.inputs.measures import MinusKL
+from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input, as_batch
+from tl_circuits.inputs.scrambling import N_DRAWS, scramble
+from tl_circuits.inputs.task import Task
+from tl_circuits.model.hooks import Hook
 from tl_circuits.model.view import View
-from tl_circuits.passes.runs import Run
+from tl_circuits.passes.runner import Runner
+from tl_circuits.passes.sweeper import check_finite
 
 MOST_TOKENS = 1024  # Each head's panel lists every token, and the page has to stay small.
 
-Prompt = Input | list[int]
-Logits = Float[Tensor, " vocab"]
+Answer = Token | Sequence[int] | Tensor
 
 
-@dataclass(frozen=True)
-class Question:
-    """The measure is the logit of `target`, less that of `versus`, or else less the mean logit.
-
-    A lone logit would mislead: the softmax ignores what is added to every logit, and in GPT-2 that is about -100.
-    """
-
-    view: View
-    prompt: Batch
-    corrupt: Batch | None
-    target: int
-    versus: int | None
-    logits: Logits
-    corrupt_logits: Logits | None
-    notes: tuple[str, ...]
-
-    def measure(self, logits: Float[Tensor, "... vocab"]) -> Float[Tensor, "..."]:
-        rival = logits.mean(-1) if self.versus is None else logits[..., self.versus]
-        return logits[..., self.target] - rival
-
-    @property
-    def value(self) -> float:
-        return float(self.measure(self.logits))
-
-    @property
-    def corrupt_value(self) -> float | None:
-        return None if self.corrupt_logits is None else float(self.measure(self.corrupt_logits))
-
-    def as_options(self) -> dict[str, Any]:
-        """The measure, as `trace` and `patch` take it."""
-        if self.versus is None:
-            return {"metric": lambda logits, tokens: self.measure(logits[:, -1])}
-        return {"target": self.target, "versus": self.versus}
-
-    def direction(self) -> Float[Tensor, " d_model"]:
-        """What reads the measure from the final stream, once that is divided by its norm's scale."""
-        unembedding, ids = self.view.unembedding, self.prompt.tokens.new_tensor
-        rival = unembedding.mean_direction if self.versus is None else unembedding.directions(ids(self.versus))
-        return unembedding.directions(ids(self.target)) - rival
+def clean_logits(task: Task, hooks: Sequence[Hook] = ()) -> Float[Tensor, "place vocab"]:
+    """Every token's logit on the prompt, at each place where the target is scored."""
+    (piece,) = task.pieces_of([[0]])
+    logits = Runner(task.view).logits(piece, piece.clean, hooks, every_token=True)[0, 0]
+    check_finite(task, logits)
+    return logits
 
 
-def _one_prompt(view: View, given: Prompt, name: str) -> Batch:
+def _one_prompt(view: View, given: Input) -> Batch:
     if isinstance(given, str) and not given:
-        raise CircuitsError(f"The {name} is empty. Give at least one token.")
+        raise CircuitsError("The prompt is empty. Give at least one token.")
     batch = as_batch(view, given)
     if len(batch) > 1:
         raise CircuitsError(
-            f"A page explains one prediction, and the {name} holds {len(batch):,} prompts. Give one. "
+            f"A page explains one prediction, and the prompt holds {len(batch):,} prompts. Give one. "
             "To average over many, use trace or find_circuit."
         )
     length = int(batch.lengths[0])
     if length > MOST_TOKENS:
         raise CircuitsError(
-            f"The {name} has {length:,} tokens, and a page has room for {MOST_TOKENS:,}. Keep only its end."
+            f"The prompt has {length:,} tokens, and a page has room for {MOST_TOKENS:,}. Keep only its end."
         )
     padding = batch.length - length
-    notes = (f"Padding at the ends of the {name} was left out: {padding:,} of its tokens.",) if padding else ()
+    notes = (f"Padding at the ends of the prompt was left out: {padding:,} of its tokens.",) if padding else ()
     return Batch(batch.tokens[:, :length], batch.real[:, :length], notes=notes)
 
 
-def _corrupt_prompt(view: View, given: Prompt, prompt: Batch) -> Batch:
-    corrupt = _one_prompt(view, given, "corrupt prompt")
-    if corrupt.length != prompt.length:
-        ours, theirs = (view.vocabulary.texts(batch.tokens[0, :40].tolist()) for batch in (prompt, corrupt))
-        raise CircuitsError(
-            f"The prompt has {prompt.length} tokens and the corrupt prompt has {corrupt.length}. They must have the "
-            f"same length, so that their positions line up. They begin {ours!r} and {theirs!r}."
-        )
-    if corrupt.tokens.equal(prompt.tokens):
-        raise CircuitsError("The corrupt prompt is the same as the prompt. Change what gives the answer away.")
-    return corrupt
+def _for_one_row(answer: Any) -> list[Any] | None:
+    """A bare list of ids would be read as one answer for each row."""
+    if answer is None:
+        return None
+    return [answer.tolist() if hasattr(answer, "tolist") else answer]
 
 
-def _one_token(view: View, given: Token | None, name: str) -> int | None:
-    try:
-        return None if given is None else view.outputs.id(given)
-    except CircuitsError as error:
-        raise CircuitsError(f"The {name} must be one token. {error}") from None
+class Question:
+    """The user's choices, checked. With no target, it is the model's top prediction."""
 
+    def __init__(
+        self,
+        view: View,
+        prompt: Input,
+        corrupt: Input | None = None,
+        target: Answer | None = None,
+        versus: Answer | None = None,
+        span: Positions | None = None,
+        seed: int = 0,
+    ) -> None:
+        if corrupt is not None and span is not None:
+            raise CircuitsError("A span says what to scramble when there is no corrupt prompt. Give only one of them.")
+        self.view, self.is_scrambled = view, corrupt is None
+        batch = _one_prompt(view, prompt)
+        twins = scramble(view, batch, span, N_DRAWS, seed) if corrupt is None else corrupt
+        targets, rivals = _for_one_row(target), _for_one_row(versus)
+        if targets is None:
+            targets = [int(clean_logits(Task(view, batch, batch, MinusKL(batch))).argmax())]
 
-def _last_logits(view: View, batch: Batch) -> Logits:
-    run = Run.of(view, batch)
-    logits = run.own_logits()[0, -1].clone()  # A view would keep every position's logits alive.
-    run.check_finite(logits)
-    return logits
+        self.ids = batch.rows()[0]
+        (self.target,) = read_answers(view, batch, "target", targets)
+        self.versus = None if rivals is None else read_answers(view, batch, "versus", rivals)[0]
+        if self.target == self.versus:
+            which = "the model's top prediction, which is the target by default" if target is None else "the target"
+            raise CircuitsError(f"The versus answer {self.text(self.target)!r} is also {which}. Choose another.")
 
+        self.task = Task.of(view, batch, twins, targets, rivals, None)
+        is_changed = (self.task.clean.tokens != self.task.corrupt.tokens).any(0)
+        self.changed: list[int] = is_changed.nonzero()[:, 0].tolist()
+        if not self.changed:
+            raise CircuitsError("The corrupt prompt is the same as the prompt. Change what gives the answer away.")
 
-def ask(view: View, prompt: Prompt, corrupt: Prompt | None, target: Token | None, versus: Token | None) -> Question:
-    """Check the user's choices. With no target, it is the model's top prediction."""
-    clean_batch = _one_prompt(view, prompt, "prompt")
-    corrupt_batch = None if corrupt is None else _corrupt_prompt(view, corrupt, clean_batch)
-    target_id, versus_id = _one_token(view, target, "target"), _one_token(view, versus, "versus token")
-    logits = _last_logits(view, clean_batch)
-    if target_id is None:
-        target_id = int(logits.argmax())
-    if target_id == versus_id:
-        which = "the model's top prediction, which is the target by default" if target is None else "the target"
-        raise CircuitsError(f"The versus token {view.outputs.text(target_id)!r} is also {which}. Choose another.")
-    return Question(
-        view=view,
-        prompt=clean_batch,
-        corrupt=corrupt_batch,
-        target=target_id,
-        versus=versus_id,
-        logits=logits,
-        corrupt_logits=None if corrupt_batch is None else _last_logits(view, corrupt_batch),
-        notes=clean_batch.notes + (() if corrupt_batch is None else corrupt_batch.notes),
-    )
+    def text(self, answer: list[int]) -> str:
+        outputs = self.view.outputs
+        if len(answer) == 1 or outputs.tokenizer is None:
+            return " ".join(outputs.texts(answer))
+        return b"".join(map(outputs.spelling, answer)).decode(errors="backslashreplace")
+
+    @property
+    def tokens(self) -> list[str]:
+        """One for each position of a trace. The tokens of an answer that are read on to its end count as one."""
+        tokens = self.view.vocabulary.texts(self.ids)
+        if len(self.task.groups.labels) == len(tokens):
+            return tokens
+        return [*tokens, self.text(self.target[:-1] if len(self.target) > 1 else (self.versus or [])[:-1])]
+
+    def changing_only(self, position: int) -> Task:
+        """The same task, with twins that differ from the prompt at just this position."""
+        tokens = self.task.clean.tokens.clone()
+        tokens[:, position] = self.task.corrupt.tokens[:, position]
+        return replace(self.task, corrupt=replace(self.task.corrupt, tokens=tokens))

@@ -1,17 +1,39 @@
 """What the weights alone say about the drawn heads, to hold beside what they did in the run."""
 
-from collections.abc import Mapping
+from functools import cache
 
 import pandas as pd
 import torch
+from torch import Tensor
 
-from tl_circuits.core.heads import by_layer, parse_head
+from tl_circuits.core import lowrank
+from tl_circuits.core.devices import CPU, generator
+from tl_circuits.core.heads import Head, by_layer, parse_head
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.view import View
-from tl_circuits.results.scores import Composition
+from tl_circuits.weights import composition
+from tl_circuits.weights.eigenvalues import Square, once_per_kind
 
-_TOKENS_LISTED = 6
-_FEEDERS = 6
+TOKENS_SAMPLED = 4096
+
+_TOKENS_LISTED = 5
+
+
+def _sampled_unembed_times_embed(X: Embedding, layer: int) -> Square:
+    """`W_U X`, summed over a sample of the tokens. Only its scale and a little noise depend on which."""
+    view = X.view
+    ids = torch.randperm(view.vocabulary.size, generator=generator(0), device=CPU)[:TOKENS_SAMPLED].to(view.device)
+    return (view.unembedding.directions(ids) - view.unembedding.mean_direction).T @ X.rows(ids, layer)
+
+
+def ov_positivity(view: View, heads: list[Head]) -> pd.DataFrame:
+    """As `ov_eigenvalues`, which on a large vocabulary would take longer than all the rest of the page."""
+    unembed_embed, cycled = once_per_kind(Embedding(view), _sampled_unembed_times_embed), []
+    for layer, indices in by_layer(heads).items():
+        attention = view.attention(layer)
+        cycled.append(attention.W_O[indices] @ unembed_embed(layer) @ attention.V.W[indices])
+    positivity = lowrank.positivity(lowrank.eigenvalues(torch.cat(cycled)))
+    return pd.DataFrame({"head": list(map(str, heads)), "positivity": positivity.to(CPU).numpy()})
 
 
 def token_effects(view: View, heads: pd.DataFrame) -> pd.DataFrame:
@@ -23,29 +45,29 @@ def token_effects(view: View, heads: pd.DataFrame) -> pd.DataFrame:
     for (layer, indices), layer_ids in zip(by_layer(chosen).items(), ids.split(counts), strict=True):
         attention, tokens = view.attention(layer), X.rows(layer_ids, layer)
         written.append((tokens[:, None] @ attention.V.W[indices] @ attention.W_O[indices])[:, 0])
-    rows = view.unembedding.table(torch.cat(written)).cpu()
+    rows = view.unembedding.table(torch.cat(written)).to(CPU)
 
     frames = []
     for head, row in zip(heads.itertuples(), rows, strict=True):
-        ranks = pd.Series(row.numpy()).rank(method="max", ascending=False).astype(int)  # Ties count against.
-        in_order = row.argsort(descending=True, stable=True).tolist()
-        listed = {*in_order[:_TOKENS_LISTED], *in_order[-_TOKENS_LISTED:], head.token_id}
-        outs = [out for out in in_order if out in listed]
+        ends = [row.topk(min(_TOKENS_LISTED, len(row)), largest=end).indices.tolist() for end in (True, False)]
+        own = [head.token_id] if head.token_id < len(row) else []
+        outs = sorted({*ends[0], *ends[1], *own}, key=lambda out: (-float(row[out]), out))
+        ranks = [int((row >= row[out]).sum()) for out in outs]  # Ties count against.
         source = {"head": head.head, "token": head.token, "token_id": head.token_id}
-        entries = {"out": view.outputs.texts(outs), "out_id": outs, "ov": row.numpy()[outs], "rank": ranks[outs]}
+        entries = {"out": view.outputs.texts(outs), "out_id": outs, "ov": row.numpy()[outs], "rank": ranks}
         frames.append(pd.DataFrame(source | entries))
     return pd.concat(frames, ignore_index=True)
 
 
-def feeders(view: View, heads: pd.DataFrame, edges: pd.DataFrame, scores: Mapping[str, Composition]) -> pd.DataFrame:
-    """The heads with the largest edges into each head, with their composition score of that kind, and its rank."""
-    is_from_head = edges["source"].isin(list(map(str, view.heads.all())))
-    largest = edges[is_from_head & edges["target"].isin(heads["head"])].groupby("target").head(_FEEDERS)
-    tensors = {kind: result.tensor.cpu() for kind, result in scores.items()}
-    rows = []
-    for edge in largest.itertuples():
-        feeder, head = parse_head(edge.source), parse_head(edge.target)
-        rivals = tensors[edge.kind][: head.layer, :, head.layer, head.head]
-        rank = int((rivals >= rivals[feeder]).sum())
-        rows.append((edge.target, edge.source, edge.kind, edge.effect, float(rivals[feeder]), rank, rivals.numel()))
-    return pd.DataFrame(rows, columns=["head", "feeder", "kind", "effect", "composition", "rank", "earlier_heads"])
+def with_composition(view: View, edges: pd.DataFrame) -> pd.DataFrame:
+    """These edges between heads, each with its `composition` of that kind, above that of random weights."""
+
+    @cache
+    def thin(name: str, kind: str | None) -> Tensor:
+        layer, index = parse_head(name)
+        attention, heads = view.attention(layer), slice(index, index + 1)
+        return composition.writer(attention, heads) if kind is None else composition.reader(attention, kind, 0, heads)
+
+    pairs = [(thin(edge.source, None), thin(edge.target, edge.kind)) for edge in edges.itertuples()]
+    scores = torch.cat([lowrank.pair_norms(*pair)[0] for pair in pairs])
+    return edges.assign(composition=scores.to(CPU).numpy() - composition.random_score(view, seed=0))
