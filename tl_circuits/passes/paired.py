@@ -100,6 +100,7 @@ class Paired(TorchFunctionMode):
         self.is_second, self.n_pauses = False, 0
         self.suspects: list[Operation] = []
         self.latest_softmax: tuple[Tensor, Pair] | None = None  # Its input, and both runs' log-probabilities.
+        self.largest_score: Tensor | float = 0.0  # That has entered a softmax, in either run.
         self._on_lookup = on_lookup
         self._tape: deque[tuple[str, torch.Size, Any]] = deque()
         self._running, self._ignores_no_grad = "", False
@@ -165,6 +166,7 @@ class Paired(TorchFunctionMode):
     def _softmax(self, name: str, x: Tensor, y: Tensor, dim: int) -> Tensor:
         with self.paused():
             log_p = x.detach().log_softmax(dim)
+            self.largest_score = x.detach().amax(dim).abs().nan_to_num(0, 0).max().clamp(min=self.largest_score)
             twin = self.twin(name, x.shape, lambda: log_p)
             if twin is None:
                 return with_rule(x, y, None)

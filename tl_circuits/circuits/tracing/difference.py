@@ -15,7 +15,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.circuits.tracing.heads import HeadsOfLayer
-from tl_circuits.circuits.tracing.paired_run import Boundary, PairedRun, Pulled, by_sequence, is_unequal, size_of
+from tl_circuits.circuits.tracing.paired_run import (
+    Boundary,
+    PairedRun,
+    Pulled,
+    allowing_for_scores,
+    by_sequence,
+    is_unequal,
+    size_of,
+)
 from tl_circuits.circuits.tracing.plan import Check
 from tl_circuits.core.graph import EMBED, KINDS, LOGITS, Added, Mlp, Node, Reader
 from tl_circuits.core.heads import Head
@@ -134,7 +142,7 @@ class Difference:
         if z.g is not None:
             came_out, went_in = (z.delta * z.g).sum((1, 3)), into_heads.flatten(2).sum(2)
             size = size_of(z, z.g) + sum(size_of(source, g) for source, g in z.pulled.items())
-            size = size + by_sequence(into_heads.abs())
+            size = allowing_for_scores(size + by_sequence(into_heads.abs()), self.run.paired.largest_score)
             refusal = f"What goes into layer {layer}'s heads does not come out of them, so they can't be told apart."
             amend = partial(self.run.plan.distrust_weights, layer)
             self.run.checks.append(Check(is_unequal(went_in, came_out, size[:, None]), amend, refusal))

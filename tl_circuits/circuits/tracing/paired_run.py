@@ -74,6 +74,11 @@ def is_unequal(first: Tensor, second: Tensor, size: Tensor) -> Tensor:
     return ~((first - second).abs() <= _TOLERANCE * size).all()
 
 
+def allowing_for_scores(size: Tensor, largest_score: Tensor | float) -> Tensor:
+    """A score's rounding becomes a relative error in the attention. Pythia's pass 100,000, and round by a hundredth."""
+    return size * (1 + largest_score * torch.finfo(size.dtype).eps / (10 * _TOLERANCE))
+
+
 def size_of(point: Point, g: Tensor) -> Float[Tensor, " sequence"]:
     """Of the terms that make up an effect here, before any cancel."""
     return ((point.value.detach().abs() + point.twin.abs()) * g).flatten(1).norm(dim=1)
@@ -184,6 +189,8 @@ class PairedRun:
         for source, g_source in boundary.pulled.items():
             went_in += by_sequence(source.delta * g_source)
             size += size_of(source, g_source)
+        if boundary.role == "z":
+            size = allowing_for_scores(size, self.paired.largest_score)
         fails = is_unequal(went_in, came_out, size)
         for operation in boundary.unfollowed:
             self._blame(operation, fails)
