@@ -98,6 +98,7 @@ LLAMA_4 = {"intermediate_size_mlp": 22, "num_local_experts": 3, "no_rope_layers"
 OTHERS = {
     "BLOOM": ("bloom", {}),
     "Cohere": ("cohere", GROUPED),
+    "DeepSeek V2": ("deepseek_v2", MLP | LATENT | ROUTED | {"num_key_value_heads": 4}),
     "DeepSeek V3": ("deepseek_v3", MLP | LATENT | ROUTED | {"num_key_value_heads": 4}),
     "Falcon": ("falcon", {}),
     "Gemma 4": ("gemma4_text", OWN_HEAD_SIZE | GEMMA_4),
@@ -114,6 +115,7 @@ OTHERS = {
     "Llama, with YaRN": ("llama", GROUPED | {"rope_parameters": YARN}),
     "Mamba": ("mamba", {}),
     "Mamba 2": ("mamba2", {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 4, "chunk_size": 8}),
+    "MPT": ("mpt", {}),
     "Mixtral": ("mixtral", GROUPED | EXPERTS | {"num_local_experts": 3}),
     "OLMo": ("olmo", GROUPED),
     "OLMo 2": ("olmo2", GROUPED),

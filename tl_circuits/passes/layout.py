@@ -168,5 +168,9 @@ def _real(mask: Tensor, width: int) -> Bool[Tensor, "#batch seq"]:
     """From the mask that a layer is given: ones for real tokens, or what each destination may see."""
     if mask.ndim == 2:
         return mask[:, -width:] != 0
-    sees_itself = mask[:, 0, :, -width:].diagonal(dim1=1, dim2=2)  # Padding can't see even itself.
-    return sees_itself if mask.dtype == torch.bool else sees_itself > -1  # Else it is 0, or hugely negative.
+    square = mask[:, 0, :, -width:]
+    sees_itself = square.diagonal(dim1=1, dim2=2)  # Padding can't see even itself.
+    if mask.dtype != torch.bool:
+        return sees_itself > -1  # It is 0, or hugely negative.
+    true_means_hidden = ~(~square).triu(1).any()  # Then all the future is true, as in MPT.
+    return sees_itself ^ true_means_hidden

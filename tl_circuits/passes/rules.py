@@ -82,6 +82,7 @@ PRODUCTS = frozenset(
         "addmm",
         "baddbmm",
         "bmm",
+        "complex",
         "conv1d",
         "cumsum",
         "dot",

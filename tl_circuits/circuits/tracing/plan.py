@@ -27,6 +27,7 @@ class Check:
 
 
 def no_rule(name: str, modules: list[nn.Module]) -> str:
+    name = name or "a custom autograd function"
     is_hook = bool(modules) and "fwd_hooks" in vars(modules[0])
     place = f"a hook on {modules[0].name}" if is_hook else type(unwrap(modules[0])).__name__ if modules else "the model"
     return (
