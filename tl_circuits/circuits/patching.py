@@ -13,7 +13,7 @@ from tl_circuits.inputs.metrics import Metric
 from tl_circuits.inputs.positions import Positions
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.spans import Spans
-from tl_circuits.inputs.task import Task
+from tl_circuits.inputs.task import Task, need_corrupt
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read, require
@@ -108,8 +108,7 @@ def patch(
     view.heads.need_layers(1, "patch")
     if kind is not None and into is None:
         raise CircuitsError("kind= needs into=, the head whose queries, keys or values see the change.")
-    if corrupt is None:
-        raise CircuitsError("patch needs corrupt prompts. scrambled(model, clean) makes some.")
+    need_corrupt(corrupt, "patch")
     readers = () if into is None else tuple(view.wiring.targets(into, kind))
     groups = _patched(view, nodes, readers)
     task = Task.of(view, clean, corrupt, target, versus, metric, positions=positions, spans=spans)

@@ -221,6 +221,12 @@ class Task:
         return self.pieces_of(groups)
 
 
+def need_corrupt(corrupt: Any, analysis: str) -> None:
+    """For an analysis that has no scrambled twins by default."""
+    if corrupt is None:
+        raise CircuitsError(f"{analysis} needs corrupt prompts. scrambled(model, clean) makes some.")
+
+
 def paired_with(
     view: View, batch: Batch, other: Batch, names: tuple[str, str], *, may_be_longer: bool = False
 ) -> Batch:

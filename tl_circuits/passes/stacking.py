@@ -32,9 +32,8 @@ class Stack:
         if not self._parts:
             self._room = part.new_empty(self._size, *part.shape[1:])
         start = sum(map(len, self._parts))
-        place = self._room.data[
-            start : start + len(part)
-        ]  # Through `.data`, so that autograd's saved parts stay valid.
+        # Through `.data`, so that autograd's saved parts stay valid.
+        place = self._room.data[start : start + len(part)]
         place.copy_(part.detach())
         self._parts.append(part if part.requires_grad else place)
 

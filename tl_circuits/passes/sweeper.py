@@ -137,13 +137,14 @@ class Sweeper:
 
     def sweep(self, cases: Sequence[Case], description: str) -> Swept:
         changes = [change for case in cases for change in case.changes]
-        task, runner, means, mismatches = self.task, runner_for(self.task, sites_of(changes)), TokenMean(), []
+        task, sites = self.task, sites_of(changes)
+        runner, means, mismatches = runner_for(task, sites), TokenMean(), []
         cuts_edges = any(isinstance(change, EdgeChange) for change in changes)
         pieces = pieces_for(runner, task, cuts_edges=cuts_edges)
         options = {"cuts_edges": cuts_edges, "corrupt_feels_hooks": self._corrupt_feels_hooks}
         with progress(None, description, total=len(pieces) * len(cases)) as bar:
             for piece in pieces:
-                passes = EditedPasses(runner, piece, sites_of(changes), self._source, **options)
+                passes = EditedPasses(runner, piece, sites, self._source, **options)
                 clean_logits = passes.clean.logits
                 baseline = piece.measured(clean_logits, clean_logits)
                 values = [baseline, piece.measured(passes.corrupt.logits, clean_logits)]

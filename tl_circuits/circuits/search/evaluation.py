@@ -10,12 +10,12 @@ from tl_circuits.circuits.search.controls import random_circuits
 from tl_circuits.circuits.search.given import CircuitLike, GivenCircuit, read_circuit
 from tl_circuits.circuits.search.judge import Figure, Judge, Outcome
 from tl_circuits.circuits.search.masks import Mask
-from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.core.errors import check_count
 from tl_circuits.inputs.answers import Answers
 from tl_circuits.inputs.metrics import Metric
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.spans import Spans
-from tl_circuits.inputs.task import Task
+from tl_circuits.inputs.task import Task, need_corrupt
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read
@@ -113,8 +113,7 @@ def evaluate(
         True
     """
     check_count("seed", seed, minimum=0)
-    if corrupt is None:
-        raise CircuitsError("evaluate needs corrupt prompts. scrambled(model, clean) makes some.")
+    need_corrupt(corrupt, "evaluate")
     check_mode(mode, corrupt)
     view = read(model, "nodes")
     view.heads.need_layers(1, "evaluate")

@@ -24,7 +24,7 @@ from tl_circuits.inputs.answers import Answers
 from tl_circuits.inputs.metrics import Metric
 from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.spans import Spans
-from tl_circuits.inputs.task import Task
+from tl_circuits.inputs.task import Task, need_corrupt
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import Model
 from tl_circuits.model.support import read
@@ -192,8 +192,7 @@ def find_circuit(
     """
     if isinstance(faithfulness, bool) or not isinstance(faithfulness, Real) or not 0 < float(faithfulness) <= 1:
         raise CircuitsError(f"faithfulness is a share, above 0 and at most 1; got {faithfulness!r}.")
-    if corrupt is None:
-        raise CircuitsError("find_circuit needs corrupt prompts. scrambled(model, clean) makes some.")
+    need_corrupt(corrupt, "find_circuit")
     check_choice("parts", parts, ("edges", "nodes", "neurons"))
     check_count("size", 1 if size is None else size)
     check_count("seed", seed, minimum=0)

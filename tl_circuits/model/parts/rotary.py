@@ -51,11 +51,6 @@ class Rotary:
         """Rotate each row by its position."""
         return self._rotated(x, *self._cos_and_sin(0, x.shape[-2], x))
 
-    def rotate_back(self, x: Float[Tensor, "... seq d_head"]) -> Float[Tensor, "... seq d_head"]:
-        """The transpose of `rotate`."""
-        cos, sin = self._cos_and_sin(0, x.shape[-2], x)
-        return self._rotated(x, cos, -sin)
-
     def at_offset(self, queries: Float[Tensor, "... d_head"], offset: int) -> Float[Tensor, "... d_head"]:
         """Queries that meet unrotated keys as if those lay `offset` places back."""
         if offset == 0 and self.stretch == 1:
