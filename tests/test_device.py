@@ -16,7 +16,7 @@ from models import SHAPE, close, random_tokens
 from transfers import DESIGNS, FEW_HEADS, MANY_HEADS, check_no_growth, checked_model, growth, new_model, small_tiles
 
 import tl_circuits as tlc
-from tl_circuits.core import devices
+from tl_circuits.core import memory
 from tl_circuits.model.support import read
 from tl_circuits.passes.runner import Runner
 
@@ -122,7 +122,7 @@ def test_a_transfer_for_each_piece_is_caught_and_named():
     def transfers_of(in_pieces):
         model = checked_model(stand_in.NAME, "attention-only", FEW_HEADS)
         with small_tiles(in_pieces), stand_in.counting() as transfers:
-            for part in devices.tiles(*model.W_E.shape, model.W_E.device):
+            for part in memory.tiles(*model.W_E.shape, model.W_E.device):
                 model.W_E[part].sum().item()
         return transfers
 

@@ -307,7 +307,7 @@ def test_odd_requests_work_or_are_refused(mini_2l, monkeypatch):
     assert shown.top(30).equals(
         shown.df.sort_values("attention", ascending=False, kind="stable").head(30).reset_index(drop=True)
     )
-    monkeypatch.setattr("tl_circuits.core.devices._free_memory", lambda: 10**5)
+    monkeypatch.setattr("tl_circuits.core.memory.free_bytes", lambda device: 10**5)
     assert "more; see .df" in repr(shown)
     for too_large in (
         lambda: tlc.head_scores(mini_2l, "induction"),

@@ -177,7 +177,7 @@ def test_rounding_in_a_published_model_is_not_taken_for_a_misreading(name, monke
         close(graph.tensor, exact.tensor, 5e-3)
     else:
         assert graph.nodes.tensor[0].item() == pytest.approx(graph.total, abs=1e-3)
-    monkeypatch.setattr("tl_circuits.paths.frozen._HELD_PATTERNS", 0)
+    monkeypatch.setattr("tl_circuits.paths.frozen.may_hold", lambda *_: False)
     terms = tlc.expand_logits(model, clean, position=-1, **answer).tensor
     assert terms.sum(0).mean().item() == pytest.approx(graph.clean, abs=0.02)
     assert tlc.expand_attention(model, clean, last, destination=-1).tensor.isfinite().all()

@@ -6,7 +6,7 @@ import triples
 from models import close, differ, gain_and_bias, random_model, token_losses
 
 import tl_circuits as tlc
-from tl_circuits.core import devices
+from tl_circuits.core import memory
 from tl_circuits.core.heads import parse_head
 from tl_circuits.paper import text_triples
 
@@ -79,7 +79,7 @@ def test_the_table_is_the_best_of_every_triple_that_occurs(monkeypatch):
         return list(map(tuple, tlc.skip_trigrams(model, "L0H2", k=2, n_sources=3, **options).df[IDS].to_numpy()))
 
     assert listed(corpus=TEXT) == best and not set(listed()) & set(best)
-    monkeypatch.setattr(devices, "CPU_TILE", 1)  # A row at a time, with the tally cut back again and again.
+    monkeypatch.setattr(memory, "CPU_TILE", 1)  # A row at a time, with the tally cut back again and again.
     monkeypatch.setattr(text_triples, "_FEWEST_TALLIED", 1)
     monkeypatch.setattr("tl_circuits.paper.skip_trigrams._FEWEST_PRICED", 1)
     assert listed(corpus=TEXT) == best

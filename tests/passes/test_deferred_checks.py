@@ -8,7 +8,7 @@ from transfers import FEW_HEADS, MANY_HEADS, check_no_growth, checked_model, sma
 import tl_circuits as tlc
 from tl_circuits.model.parts.attention import Attention
 
-HELD_PATTERNS = "tl_circuits.paths.frozen._HELD_PATTERNS"
+HOLDS_PATTERNS = "tl_circuits.paths.frozen.may_hold"
 
 
 @pytest.mark.parametrize(("first_bad_pass", "n_passes"), [(0, 2), (4, 5)])
@@ -36,7 +36,7 @@ def test_patterns_that_cannot_be_made_again_are_held_after_all(monkeypatch):
         return remade(attention, stream.roll(1, -1) if len(stream) == 1 else stream)
 
     monkeypatch.setattr("tl_circuits.passes.runs.tiles", lambda n, *_: [slice(0, 2), slice(2, n)])
-    monkeypatch.setattr(HELD_PATTERNS, 0)
+    monkeypatch.setattr(HOLDS_PATTERNS, lambda *_: False)
     monkeypatch.setattr(Attention, "pattern", wrong_in_the_last_piece)
     close(tlc.term_importance(model, tokens).tensor, expected)
     monkeypatch.setattr("tl_circuits.paths.frozen.first_fault", lambda gaps: None)
@@ -53,7 +53,7 @@ def transfers_of(analysis, model, in_pieces):
 @pytest.mark.stand_in
 @pytest.mark.parametrize("way", ["whole passes", "remade patterns"])
 def test_transfers_do_not_grow_in_the_slower_ways(way, monkeypatch):
-    monkeypatch.setattr(HELD_PATTERNS, 0)
+    monkeypatch.setattr(HOLDS_PATTERNS, lambda *_: False)
 
     def analysis(model, tokens):
         if way == "remade patterns":

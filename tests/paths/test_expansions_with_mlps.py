@@ -83,7 +83,7 @@ def test_one_position_is_a_slice_of_them_all(host, options, monkeypatch):
         lambda at: tlc.expand_attention(model, tokens, "L2H1", destination=at).tensor,
     ]
     whole = [call(None) for call in calls]
-    monkeypatch.setattr("tl_circuits.paths.frozen._HELD_PATTERNS", 0)
+    monkeypatch.setattr("tl_circuits.paths.frozen.may_hold", lambda *_: False)
     for call, expected in zip(calls, whole, strict=True):
         close(call(places), expected[:, [0, 1, 2], places, None], 1e-8)
         differ(call(1), call(places))

@@ -11,7 +11,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import tl_circuits as tlc
-from tl_circuits.inputs.task import Task
 
 MAJOR = int(version("transformer-lens").split(".")[0])
 HOSTS = {2: ["hooked"], 3: ["hooked", "native"], 4: ["native"]}[MAJOR]
@@ -106,13 +105,8 @@ def token_losses(logits, tokens):
 
 def rows_in_a_pass(n_rows):
     """Makes a task's rows go through the model so many at a time, unless its measure needs them all."""
-    pieces = Task.pieces
-
-    def few_at_a_time(task, numbers_per_token, **options):
-        with patch("tl_circuits.inputs.task.pass_size", lambda _: (1, n_rows * task.n_sequences * task.width)):
-            return pieces(task, 1, **options)
-
-    return patch.object(Task, "pieces", few_at_a_time)
+    few = {"rows_at_once": lambda count, *_: min(count, n_rows), "fewest_tokens": lambda device: 1}
+    return patch.multiple("tl_circuits.inputs.task", **few)
 
 
 class InFloat64(TorchFunctionMode):

@@ -1,7 +1,7 @@
 """Models, and checks, for counting what crosses between the CPU and a second device."""
 
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from unittest.mock import patch
 
@@ -9,7 +9,7 @@ import pytest
 import torch
 from models import SHAPE, random_model
 
-from tl_circuits.core import devices
+from tl_circuits.core import memory
 from tl_circuits.model.support import read
 from tl_circuits.passes.runner import Runner
 
@@ -44,7 +44,7 @@ def checked_model(*options):
 
 @contextmanager
 def small_tiles(are_small=True):
-    with patch.object(devices, "GPU_TILE", SMALL_TILE if are_small else devices.GPU_TILE):
+    with patch.multiple(memory, GPU_TILE=SMALL_TILE, GPU_PIECE=64 * SMALL_TILE) if are_small else nullcontext():
         yield
 
 

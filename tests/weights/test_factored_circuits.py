@@ -143,9 +143,9 @@ def test_a_copying_head_its_negation_and_a_dead_head_in_half_precision(host, dty
 
 
 @pytest.mark.parametrize("kind", "QKV")
-@pytest.mark.parametrize("held_bytes", [2**28, 1])
-def test_composition_equals_the_dense_ratio(kind, held_bytes, monkeypatch):
-    monkeypatch.setattr(composition_module, "_HELD_BYTES", held_bytes)
+@pytest.mark.parametrize("n_held", [3, 1])
+def test_composition_equals_the_dense_ratio(kind, n_held, monkeypatch):
+    monkeypatch.setattr(composition_module, "rows_at_once", lambda *_: n_held)
     model = random_model(3, d_model=32, d_head=4)
     d, raw, result = Dense(model), tlc.composition(model, kind, baseline=False), tlc.composition(model, kind)
     for a, b in product(product(range(3), range(4)), repeat=2):

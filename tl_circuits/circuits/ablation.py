@@ -299,6 +299,6 @@ def ablate_except(
     sites = mask.parts.sites
     source = _source(view, sites, mode, reference, cache)
     replacement = ForAnyPass(view, sites, source, None, has_positions=mask.has_positions)
-    changes = mask.parts.all_but(_kept_in_each_pass(mask, replacement, spans), varies=mask.has_positions)
+    changes = mask.parts.all_but(_kept_in_each_pass(mask, replacement, spans))
     description = _described(f"all but {int(mask.kept.sum()):,} parts", mode, reference)
     return Ablation(view, description, hooks_for(view, changes, replacement), replacement)

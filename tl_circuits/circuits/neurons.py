@@ -1,9 +1,10 @@
 """What a neuron means: the tokens that it writes, from the weights, and the tokens on which it fires."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core.devices import CPU
@@ -15,11 +16,27 @@ from tl_circuits.model.parts.mlp import NeuronLayer
 from tl_circuits.model.view import View
 from tl_circuits.passes.layout import Layout, announced
 
-Activations = Mapping[int, Float[Tensor, "sequence seq neuron"]]  # By layer. They may hold only the last positions.
-
 _N_TOKENS = 3
 _STRONG = 0.5  # Of a neuron's strongest firing.
 _SAMPLE = 8
+
+
+class Firing(NamedTuple):
+    """Where each neuron of one layer fires most strongly, strongest first."""
+
+    values: Float[Tensor, "place neuron"]
+    ids: Int[Tensor, "place neuron"]
+
+    @classmethod
+    def of(cls, piece: Piece, activations: Float[Tensor, "sequence seq neuron"]) -> "Firing":
+        """`activations` may hold only the last positions. Tokens before a pair first differs have no effect."""
+        rows, last = piece.rows.repeat_interleave(piece.task.n_sequences), slice(-activations.shape[1], None)
+        counts = ((piece.clean != piece.corrupt).cumsum(1) > 0) & Layout.of(
+            piece.task.clean, rows, piece.width
+        ).is_prompt
+        values = activations.detach().to(counts.device).where(counts[:, last, None], 0).flatten(0, 1)
+        places = values.abs().topk(min(4 * _N_TOKENS, len(values)), dim=0).indices
+        return cls(values.gather(0, places), piece.clean[:, last].flatten()[places])
 
 
 def _listed(texts: Sequence[str]) -> str:
@@ -41,25 +58,22 @@ def _written(view: View, layer: int, numbers: Tensor) -> Float[Tensor, "neuron d
     return mlp.output_norm.linear(mlp.body.down.W[numbers])
 
 
-def described(view: View, neurons: Sequence[Neuron], piece: Piece, activations: Activations) -> dict[str, list[str]]:
-    """The columns `fires_on` and `writes`. Only tokens from where a pair first differs count: no others matter."""
+def described(view: View, neurons: Sequence[Neuron], firings: Mapping[int, Firing]) -> dict[str, list[str]]:
+    """The columns `fires_on` and `writes`. `firings` is by layer."""
     if not neurons:
         return {"fires_on": [], "writes": []}
-    numbers, as_given = _by_layer(neurons, piece.clean)
-    firing = torch.cat([activations[layer][..., chosen] for layer, chosen in numbers.items()], 2)[..., as_given]
-    last = slice(-firing.shape[1], None)
-    in_prompt = Layout.of(piece.task.clean, piece.rows.repeat_interleave(piece.task.n_sequences), piece.width).is_prompt
-    counts = ((piece.clean != piece.corrupt).cumsum(1) > 0) & in_prompt
-    firing = firing.where(counts[:, last, None], 0).flatten(0, 1)
-    sizes, places = firing.abs().topk(min(4 * _N_TOKENS, len(firing)), dim=0)
-    strong = piece.clean[:, last].flatten()[places].where((sizes >= _STRONG * sizes[0]) & (sizes > 0), -1).T.tolist()
+    numbers, as_given = _by_layer(neurons, view.empty)
+    firing = torch.cat([firings[layer].values[:, chosen] for layer, chosen in numbers.items()], 1)[:, as_given]
+    tokens = torch.cat([firings[layer].ids[:, chosen] for layer, chosen in numbers.items()], 1)[:, as_given]
+    sizes = firing.abs()
+    strong = tokens.where((sizes >= _STRONG * sizes[0]) & (sizes > 0), -1).T.tolist()
     columns = {"fires_on": [_listed(view.vocabulary.texts(id for id in ids if id >= 0)) for ids in strong]}
     if not view.verified >= {"neurons", "unembed"}:
         return columns | {"writes": [""] * len(neurons)}
 
     # A gated neuron can fire with either sign, and then writes the opposite.
     written = torch.cat([_written(view, layer, chosen) for layer, chosen in numbers.items()])[as_given]
-    written = written * torch.where(firing.gather(0, places[:1]).T < 0, -1, 1)
+    written = written * torch.where(firing[:1].T < 0, -1, 1)
     raised = [view.unembedding.linear(part).topk(min(_N_TOKENS, view.n_outputs)).indices for part in written.split(256)]
     return columns | {"writes": [_listed(view.outputs.texts(ids)) for ids in torch.cat(raised).to(CPU).tolist()]}
 
@@ -72,4 +86,4 @@ def described_on(task: Task, neurons: Sequence[Neuron]) -> dict[str, list[str]]:
     layout = Layout.of(task.clean, piece.rows.repeat_interleave(task.n_sequences), piece.width)
     with announced(layout), view.in_float32():
         seen = view.record(piece.clean, hooks.values())
-    return described(view, neurons, piece, {layer: seen[hook] for layer, hook in hooks.items()})
+    return described(view, neurons, {layer: Firing.of(piece, seen[hook]) for layer, hook in hooks.items()})

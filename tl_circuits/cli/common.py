@@ -1,5 +1,6 @@
 """The options, checks and printing that the commands share."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,9 +8,13 @@ from typing import Annotated, Any
 from typer import Option
 
 import tl_circuits as tlc
+from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.text import printable
 
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps.", show_default="a CUDA GPU if there is one")]
+DeviceMap = Annotated[
+    str | None, Option(help="In place of --device: auto, or JSON from a Hugging Face model's modules to devices.")
+]
 Dtype = Annotated[
     str | None, Option(help="float32, bfloat16, float16 or float64.", show_default="float32, or as saved")
 ]
@@ -25,10 +30,14 @@ def say(message: object, *, error: bool = False) -> None:
     print(printable(str(message)).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
-def load_model(name: str, device: str | None, dtype: str | None) -> Any:
+def load_model(name: str, device: str | None, device_map: str | None, dtype: str | None) -> Any:
     from tl_circuits.core.devices import choose_dtype
 
-    return tlc.load(name, device=device, dtype=None if dtype is None else choose_dtype(dtype))
+    try:
+        places = json.loads(device_map) if device_map and device_map.lstrip().startswith("{") else device_map
+    except ValueError as error:
+        raise CircuitsError(f"--device-map is not valid JSON: {error}.") from None
+    return tlc.load(name, device=device, device_map=places, dtype=None if dtype is None else choose_dtype(dtype))
 
 
 def tell_read(corpus: Any) -> None:

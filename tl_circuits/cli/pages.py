@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tl_circuits as tlc
-from tl_circuits.cli.common import Column, Device, Dtype, Encoding, Header, Split, load_model, read_text, say
+from tl_circuits.cli.common import Column, Device, DeviceMap, Dtype, Encoding, Header, Split, load_model, read_text, say
 from tl_circuits.core.atomic import check_output, write_file
 from tl_circuits.core.errors import CircuitsError
 
@@ -27,11 +27,12 @@ def report(
     header: Header = None,
     encoding: Encoding = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
 ) -> None:
     """Write one self-contained HTML page of a model's circuits."""
     _check_outputs(output, json)
-    loaded = load_model(model, device, dtype)
+    loaded = load_model(model, device, device_map, dtype)
     corpus = read_text(text, loaded, column, split, header, encoding) if text else None
     _check_outputs(output, json)
     _write(tlc.report(loaded, corpus), output, json)
@@ -49,13 +50,14 @@ def explain(
     output: Output = Path("explanation.html"),
     json: Json = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
 ) -> None:
     """Write one self-contained HTML page that explains one prediction."""
     from tl_circuits.model.tokenizer import tokenizer_of  # It is slow to import, and --help should be quick.
 
     _check_outputs(output, json)
-    loaded = load_model(model, device, dtype)
+    loaded = load_model(model, device, device_map, dtype)
     _check_outputs(output, json)
     given: dict[str, Any] = {"prompt": prompt, "corrupt": corrupt, "target": target, "versus": versus}
     given = {name: text for name, text in given.items() if text is not None}

@@ -7,7 +7,19 @@ import typer
 from typer import Argument, Option
 
 import tl_circuits as tlc
-from tl_circuits.cli.common import Column, Device, Dtype, Encoding, Header, Split, load_model, read_text, say, tell_read
+from tl_circuits.cli.common import (
+    Column,
+    Device,
+    DeviceMap,
+    Dtype,
+    Encoding,
+    Header,
+    Split,
+    load_model,
+    read_text,
+    say,
+    tell_read,
+)
 from tl_circuits.core.errors import CircuitsError
 
 _DEPTHS = (0, 1, 2)
@@ -64,6 +76,7 @@ def reproduce(
     header: Header = None,
     encoding: Encoding = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
 ) -> None:
     """Measure the paper's findings afresh. Exits with 1 if any fails."""
@@ -72,6 +85,9 @@ def reproduce(
         raise CircuitsError("Name three models, or pass --code, or pass --train. Choose one.")
     if settings and train is None:
         raise CircuitsError("--seed and --steps are for new models. Add --train FOLDER, or leave them out.")
+
+    if train is not None and device_map is not None:
+        raise CircuitsError("--device-map is for Hugging Face models, and --train makes small ones. Use --device.")
 
     if train is not None:
         from tl_circuits.core.devices import choose_dtype
@@ -83,7 +99,7 @@ def reproduce(
             read_text(text, "code-0l", column, split, header, encoding)
         models = _train_three(train, settings, device)
     names = models or [f"code-{depth}l" for depth in _DEPTHS]
-    loaded = [load_model(name, device, dtype) for name in names]
+    loaded = [load_model(name, device, device_map, dtype) for name in names]
     if text is None:
         from tl_circuits.pages.default_text import default_text
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from tl_circuits.core.devices import tiles
+from tl_circuits.core.memory import tiles
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -118,10 +118,24 @@ def _widened(value: Any) -> Any:
     return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
 
 
-def _linear_in_tiles(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A whole unembedding in float32 might not fit."""
-    parts = tiles(len(weight), weight.shape[1], weight.device)
-    product = torch.cat([_widened(x) @ weight[part].float().T for part in parts], dim=-1)
+class _HalfLinear(torch.autograd.Function):
+    """`x @ weight.T` in float32. The weight is widened a tile at a time, and autograd keeps no widened copy of it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight.detach()
+        parts = tiles(len(weight), weight.shape[1], weight.device)
+        products = [x.detach() @ ctx.weight[part].float().T for part in parts]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | float, None]:
+        parts = tiles(len(ctx.weight), ctx.weight.shape[1], g.device)
+        return sum(g[..., part] @ ctx.weight[part].float() for part in parts), None
+
+
+def _half_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = _HalfLinear.apply(_widened(x), weight.detach())
     return product if bias is None else product + bias
 
 
@@ -136,7 +150,9 @@ class InFloat32(TorchFunctionMode):
         if name in self._QUESTIONS:
             return function(*args, **kwargs)
         if name == "linear" and not kwargs and args[1].dtype in HALF:
-            return _linear_in_tiles(*args)
+            return _half_linear(*args)
+        if name == "addmm" and not kwargs and args[2].dtype in HALF:
+            return _half_linear(args[1], args[2].T, args[0])
         if name not in self._LOOKUPS:
             args, kwargs = tree_map(_widened, (args, kwargs))
         result = function(*args, **kwargs)

@@ -6,8 +6,9 @@ import torch
 from jaxtyping import Complex, Float
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, factorise, tiles
+from tl_circuits.core.devices import CPU, factorise
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.memory import tiles
 
 Thin = Float[Tensor, "head rank d_model"]  # A matrix for each head, with far fewer rows than columns.
 

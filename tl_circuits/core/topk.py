@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_circuits.core.devices import tiles
+from tl_circuits.core.memory import tiles
 from tl_circuits.core.progress import progress
 
 _BLOCK = 16  # Columns in a block.

@@ -11,8 +11,9 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, check_fits, pass_size
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.memory import check_fits, fewest_tokens, rows_at_once
 from tl_circuits.inputs.answers import read_answers, spacing_notes
 from tl_circuits.inputs.batch import Batch
 from tl_circuits.inputs.measures import LogitDifference, Logits, LogProbability, Measure, MinusKL, Rows, Values
@@ -21,6 +22,7 @@ from tl_circuits.inputs.positions import position_mask
 from tl_circuits.inputs.reading import as_batch
 from tl_circuits.inputs.scrambling import N_DRAWS, scramble
 from tl_circuits.inputs.spans import PositionGroups, Spans
+from tl_circuits.model.footprint import Footprint
 from tl_circuits.model.view import View
 
 Ids = Int[Tensor, "sequence seq"]
@@ -59,6 +61,9 @@ class Piece:
     def columns(self) -> Int[Tensor, "sequence column"] | None:
         columns = self.task.measure.columns
         return None if columns is None else columns[self.rows]
+
+    def repeated(self, n_copies: int) -> "Piece":
+        return replace(self, indices=self.indices * n_copies, rows=self.rows.repeat(n_copies))
 
     def by_row(self, values: Tensor) -> Tensor:
         """[sequence, ...] as [row, sequence, ...]."""
@@ -187,6 +192,10 @@ class Task:
             pieces.append(Piece(self, group, rows, width, opening, min(self._first_scored[row] for row in group)))
         return pieces
 
+    @cached_property
+    def footprint(self) -> Footprint:
+        return Footprint(self.view, self.width, self.measure.places.shape[2])
+
     def pieces(
         self, numbers_per_token: int, *, skips: bool, whole: bool = False, rows: list[int] | None = None
     ) -> list[Piece]:
@@ -197,12 +206,10 @@ class Task:
         """
         view, rows = self.view, list(range(len(self))) if rows is None else rows
         row_size = self.n_sequences * self.width * numbers_per_token
-        n_bytes = (len(rows) if whole else 1) * row_size * view.dtype.itemsize
-        what = "A metric, which must see every row at once," if whole else "A pass over one row"
-        remedy = "Use target= and versus=, or fewer rows." if whole else "Shorten the prompts."
-        check_fits(what, n_bytes, view.device, remedy)
-        fewest_tokens, most_numbers = pass_size(view.device)
-        most = len(rows) if whole else max(1, most_numbers // row_size)
+        if whole:
+            what, remedy = "A metric, which must see every row at once,", "Use target= and versus=, or fewer rows."
+            check_fits(what, len(rows) * row_size * view.dtype.itemsize, view.device, remedy)
+        most = len(rows) if whole else rows_at_once(len(rows), row_size, view.empty)
         if whole or not skips or len({self._openings[row] for row in rows}) == 1:
             count = -(-len(rows) // most)
             return self.pieces_of([rows[first::count] for first in range(count)], crops=skips and not whole)
@@ -217,7 +224,7 @@ class Task:
                     groups.append([])
                 groups[-1].append(row)
                 is_full = False
-            is_full = len(groups[-1]) * (self._lengths[groups[-1][-1]] - opening) >= fewest_tokens
+            is_full = len(groups[-1]) * (self._lengths[groups[-1][-1]] - opening) >= fewest_tokens(view.device)
         return self.pieces_of(groups)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from tl_circuits.core.devices import CPU, check_fits, choose_device
+from tl_circuits.core.devices import CPU, choose_device
 from tl_circuits.core.errors import CircuitsError, check_choice
+from tl_circuits.core.memory import check_fits
 from tl_circuits.core.vocabulary import Token, Vocabulary
 from tl_circuits.model import library
 from tl_circuits.model.architecture import PRESETS, Architecture, Preset, Weights, initial_weights

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from tl_circuits.core.devices import read_flags
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.model.hooks import hook_name
 from tl_circuits.model.parts.attention import Attention, HeadsOutput, Pattern
@@ -48,9 +49,9 @@ class Mismatch:
 
 
 def first_fault(mismatches: Iterable[Mismatch]) -> Mismatch | None:
-    """The first mismatch that is too large. All the verdicts come back from the device in one transfer."""
+    """The first mismatch that is too large."""
     mismatches = list(mismatches)
-    verdicts = torch.stack([mismatch.fails for mismatch in mismatches]).tolist() if mismatches else []
+    verdicts = read_flags([mismatch.fails for mismatch in mismatches])
     return next((mismatch for mismatch, fails in zip(mismatches, verdicts, strict=True) if fails), None)
 
 

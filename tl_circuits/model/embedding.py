@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_circuits.core.devices import check_fits, tiles
 from tl_circuits.core.errors import CircuitsError, check_choice
+from tl_circuits.core.memory import tiles
 from tl_circuits.model.parts.mlp import FeedForward
 from tl_circuits.model.parts.norms import Stream
 from tl_circuits.model.support import require
@@ -78,8 +78,6 @@ class Embedding:
         """Many rows of `X`, or all of them, with no larger temporaries."""
         view = self.view
         ids = torch.arange(view.vocabulary.size, device=view.device) if ids is None else ids
-        n_bytes = len(ids) * view.d_model * view.dtype.itemsize
-        check_fits("The token matrix", n_bytes, view.device, "Move the model to a larger device.")
         matrix = torch.empty(len(ids), view.d_model, dtype=view.dtype, device=view.device)
         self._fill(matrix, ids, layer)
         return matrix

@@ -10,8 +10,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from tl_circuits.core.corpus import Corpus, whole
-from tl_circuits.core.devices import CPU, generator, tiles
+from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.core.memory import tiles
 from tl_circuits.model.hooks import suspended
 from tl_circuits.model.library import Model
 from tl_circuits.model.parts.norms import centre

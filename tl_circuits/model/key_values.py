@@ -18,7 +18,9 @@ def _read_only_cache() -> type:
 
         def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
             held = self.layers[layer_idx]
-            return torch.cat([held.keys, keys], -2), torch.cat([held.values, values], -2)
+            n_copies = len(keys) // len(held.keys)  # A pass may have a copy of the rows for each of several cases.
+            earlier_keys, earlier_values = (x.repeat(n_copies, 1, 1, 1) for x in (held.keys, held.values))
+            return torch.cat([earlier_keys, keys], -2), torch.cat([earlier_values, values], -2)
 
     return ReadOnlyCache
 

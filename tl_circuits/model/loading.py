@@ -4,6 +4,7 @@ import io
 import json
 import shlex
 import warnings
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from tl_circuits.core.atomic import protect
 from tl_circuits.core.devices import DtypeName, choose_device, choose_dtype
 from tl_circuits.core.errors import CircuitsError, first_line, is_integer
+from tl_circuits.core.memory import is_shortage
 from tl_circuits.model import families, library
 from tl_circuits.model.library import Model
 from tl_circuits.model.outside_code import nothing_run_unasked
@@ -26,6 +28,7 @@ def load(
     name: str | Path,
     *,
     device: str | torch.device | None = None,
+    device_map: str | Mapping[str, str | int] | None = None,
     dtype: DtypeName | torch.dtype | None = None,
     revision: str | int | None = None,
     trust_remote_code: bool = False,
@@ -38,6 +41,8 @@ def load(
     Args:
         name: A bundled model, a folder that `save` or `train` wrote, or a name such as `"gpt2"`.
         device: Where the model goes. By default a CUDA GPU if there is one, and otherwise the CPU.
+        device_map: In place of `device`, spreads a Hugging Face model over several: `"auto"`, or a dictionary from its
+            modules' names to devices, as in `transformers`. A model on the CPU may have layers on `"disk"`.
         dtype: Its precision: `"float32"`, `"float64"`, `"float16"`, `"bfloat16"`, or that `torch.dtype`. By default
             float32, or what it was saved in.
         revision: A branch, tag or commit on the Hugging Face Hub, such as Pythia's `"step1000"`, or the number of a
@@ -61,10 +66,12 @@ def load(
     precision = None if dtype is None else choose_dtype(dtype)
     is_bundled = name in bundled_names()
     _check_revision(revision, name, is_local=is_bundled or path.is_dir())
+    is_ours = is_bundled or (path.is_dir() and not _is_hugging_face_folder(path))
+    _check_device_map(device_map, device, name, is_ours=is_ours)
     _protect_files(BUNDLED / name if is_bundled else path)
     if is_bundled:
         return _converted(open_saved(BUNDLED / name, chosen), precision)
-    if path.is_dir() and not _is_hugging_face_folder(path):
+    if is_ours:
         _check_finished(path)
         return _converted(open_saved(path, chosen), precision)
     advice = f"Give one of {', '.join(bundled_names())}, a saved folder, or a name that TransformerLens loads."
@@ -73,13 +80,19 @@ def load(
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), nothing_run_unasked(trust_remote_code):
             warnings.filterwarnings("ignore", message=".*HookedTransformer.*deprecated")
-            return _pretrained(str(name), chosen, precision or _saved_dtype(path), revision, trust_remote_code)
+            place = {"device": str(chosen)} if device_map is None else {"device_map": device_map}
+            return _pretrained(str(name), place, precision or _saved_dtype(path), revision, trust_remote_code)
     except Exception as error:  # The Hub's client alone has a dozen kinds.
         reason = first_line(error)[:200]
         if "trust_remote_code" in str(error):
             reason, advice = "It comes with code of its own.", "Read that, and then pass trust_remote_code=True."
-        elif isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in reason:
-            reason, advice = f"It does not fit in the memory of {chosen}.", "Try dtype='bfloat16', or another device."
+        elif is_shortage(error) or "allocate" in reason:
+            reason, advice = (
+                f"It does not fit in the memory of {chosen}.",
+                "Try dtype='bfloat16', or device_map='auto'.",
+            )
+        elif device_map is not None and "device" in str(error):
+            advice = "Check device_map: it must place every module, on devices that this machine has."
         elif revision is not None:
             advice = f"Check that it has the revision {revision!r}."
         raise CircuitsError(f"TransformerLens cannot load {str(name)!r}: {reason} {advice}") from error
@@ -132,6 +145,17 @@ def _check_revision(revision: Any, name: str | Path, *, is_local: bool) -> None:
         raise CircuitsError(f"{name} is not on the Hub, so it has no revision {revision!r}. Leave revision out.")
 
 
+def _check_device_map(device_map: Any, device: Any, name: str | Path, *, is_ours: bool) -> None:
+    if device_map is None:
+        return
+    if device is not None:
+        raise CircuitsError("Give device or device_map, not both.")
+    if is_ours:
+        raise CircuitsError(f"device_map spreads a Hugging Face model, and {name} is not one. Give device instead.")
+    if not library.bridge():
+        raise CircuitsError("device_map needs TransformerLens 3 or later. Upgrade it, or give device instead.")
+
+
 def _converted(model: Model, dtype: torch.dtype | None) -> Model:
     if dtype is None:
         return model
@@ -150,19 +174,19 @@ def _saved_dtype(folder: Path) -> torch.dtype:
     return choose_dtype(config.get("dtype") or config.get("torch_dtype") or "float32")
 
 
-def _pretrained(name: str, device: torch.device, dtype: torch.dtype, revision: str | int | None, trust: bool) -> Model:
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust}
+def _pretrained(name: str, place: dict[str, Any], dtype: torch.dtype, revision: str | int | None, trust: bool) -> Model:
+    options: dict[str, Any] = place | {"dtype": dtype, "trust_remote_code": trust}
     if isinstance(revision, str):
         options["revision"] = revision
     elif revision is not None:
         options |= families.step_option(name, int(revision))
-    if hooked_transformer := library.hooked_transformer():
+    if "device" in place and (hooked_transformer := library.hooked_transformer()):
         # Folding the norms in half precision would round every weight a second time.
         is_half = dtype.itemsize < 4
         loader = hooked_transformer.from_pretrained_no_processing if is_half else hooked_transformer.from_pretrained
         try:
-            return loader(name, device=str(device), **options)
+            return loader(name, **options)
         except ValueError:  # A name outside its list.
             if not library.bridge():
                 raise
-    return library.bridge().boot_transformers(name, device=device, **options)
+    return library.bridge().boot_transformers(name, **options)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError, first_line
+from tl_circuits.core.memory import is_shortage
 from tl_circuits.model.anatomy import part_outputs, read_layer
 from tl_circuits.model.checks import (
     FLOAT32_ROUNDING,
@@ -191,9 +192,9 @@ class _Probe:
         for layer in layers:
             try:
                 mismatches.extend(mismatches_of(layer))
-            except torch.OutOfMemoryError:
-                raise
             except _UNREADABLE as error:
+                if is_shortage(error):
+                    raise
                 where = _OUTSIDE_THE_LAYERS.get(part, f"layer {layer}")
                 return f"{where} is not built as a transformer's usually is ({_briefly(error)})"
         fault = first_fault(mismatches)
@@ -241,9 +242,9 @@ def probe_model(view: View, length: int) -> Reading:
     _check_finite(view)
     try:
         probe = _Probe(view, length)
-    except torch.OutOfMemoryError:
-        raise
     except _UNREADABLE as error:
+        if is_shortage(error):
+            raise
         return Reading(faults=dict.fromkeys(PARTS, f"a plain pass through its layers fails ({_briefly(error)})"))
     faults = {"nodes": probe.fault("nodes"), "heads": probe.fault("heads")} | _weight_faults(probe)
 

@@ -10,9 +10,10 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from tl_circuits.core.devices import CPU, check_fits
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, is_integer
 from tl_circuits.core.locking import LOCK, holds, locked
+from tl_circuits.core.memory import check_fits
 from tl_circuits.model import own_files
 from tl_circuits.model.architecture import Architecture, Weights
 from tl_circuits.model.build import build

@@ -15,10 +15,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core.arithmetic import InFloat32
-from tl_circuits.core.devices import tiles, working_dtype
+from tl_circuits.core.devices import working_dtype
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import Node
 from tl_circuits.core.heads import HeadGrid
+from tl_circuits.core.memory import tiles
 from tl_circuits.core.vocabulary import Token, Vocabulary
 from tl_circuits.core.wiring import Wiring
 from tl_circuits.model import families
@@ -47,9 +48,12 @@ class Reading:
 
 
 class View:
-    """With `differentiable`, the weights keep their link to the model's parameters, so gradients reach them."""
+    """Tensors are brought to the embedding's device, unless it `is_local`: then each stays on its own layer's.
 
-    def __init__(self, model: Model, *, differentiable: bool = False) -> None:
+    With `differentiable`, the weights keep their link to the model's parameters, so gradients reach them.
+    """
+
+    def __init__(self, model: Model, *, is_local: bool = False, differentiable: bool = False) -> None:
         model = uncompiled_model(model)
         if not all(hasattr(model, name) for name in ("cfg", "hook_dict", "modules")):
             raise CircuitsError(
@@ -72,8 +76,8 @@ class View:
         self._latest: tuple[int, Attention] | None = None
 
         def take(tensor: Tensor) -> Tensor:
-            """A tensor in working precision on the working device, which is the embedding's."""
-            return (tensor if differentiable else tensor.detach()).to(device, dtype)
+            """A tensor in working precision."""
+            return (tensor if differentiable else tensor.detach()).to(tensor.device if is_local else device, dtype)
 
         self.take, self.adapter = take, adapter_for(model, take)
         self.vocabulary = Vocabulary(len(self.raw_W_E), tokenizer_of(model), self._stated_start())
@@ -121,9 +125,14 @@ class View:
     def last_stream(self) -> str:
         return hook_name("resid_post", self.heads.n_layers - 1)
 
+    @cached_property
+    def local(self) -> "View":
+        """The same reading, for work inside the model's own pass."""
+        return View(self.model, is_local=True).with_reading(self.reading)
+
     def differentiable(self) -> "View":
-        """The same reading, of the weights as they are now, with gradients flowing to them."""
-        return View(self.model, differentiable=True).with_reading(self.reading)
+        """As `local`, of the weights as they are now, with gradients flowing to them."""
+        return View(self.model, is_local=True, differentiable=True).with_reading(self.reading)
 
     @cached_property
     def points(self) -> dict[str, Any]:

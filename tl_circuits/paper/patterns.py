@@ -12,10 +12,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.core.devices import check_fits
 from tl_circuits.core.errors import check_count
 from tl_circuits.core.graph import Path
 from tl_circuits.core.heads import Head, HeadsLike
+from tl_circuits.core.memory import check_fits
 from tl_circuits.inputs.reading import Input
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.checks import projection_mismatch, refuse_unless_close

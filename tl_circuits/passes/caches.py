@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tl_circuits.core.devices import tiles
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.memory import tiles
 from tl_circuits.inputs.batch import Batch
 from tl_circuits.model.checks import (
     Mismatch,
@@ -71,6 +71,16 @@ class Cache:
         if name.endswith("pattern"):  # Both its destinations and its sources are positions.
             return batch.aligned(batch.aligned(value, dim=2), dim=3)
         return batch.aligned(value)
+
+    def check_is_repeatable(self) -> None:
+        """Refuses it unless the model, with the hooks that it has now, would make the same again."""
+        kinds, layers = ("pattern", "z", "mlp_out", "resid_post"), range(self.view.heads.n_layers)
+        names = [name for layer in layers for kind in kinds if (name := hook_name(kind, layer)) in self]
+        if fault := self._first_difference(names, len(self.batch), hooked=True):
+            raise CircuitsError(
+                f"In the cache, {fault}. A half-precision run is made again in float32, so the model and its hooks "
+                "must be as they were. Leave cache= out, and call this inside the hooks that you want."
+            )
 
     def _check(self, names: list[str]) -> None:
         """If the tokens are known to be right, one row tells whether the weights are too."""

@@ -1,11 +1,12 @@
 """Every intervention is a mask: over the nodes at one site, or over edges.
 
-True or 1 means replaced. A mask of fractions replaces in part, and a gradient flows to it. One that depends on
-the pass that is under way is given as a function.
+True or 1 means replaced. A mask of fractions replaces in part, and a gradient flows to it. Each is given as a function,
+since it may depend on the pass that is under way, and a large model's edges are made a layer at a time.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import Literal
 
@@ -29,7 +30,7 @@ class NodeChange:
     """Every reader sees these units write their replacement. A site that is replaced whole has one unit."""
 
     site: Site
-    mask: Shaped[Tensor, "#batch #seq unit"] | Callable[[], Tensor]
+    mask: Callable[[], Shaped[Tensor, "#batch #seq unit"]]
 
     @property
     def sites(self) -> list[Site]:
@@ -39,7 +40,7 @@ class NodeChange:
         return max(self.site.layer, 0)
 
     def applied(self, activation: Tensor, value: Tensor, covered: Mask | None) -> Tensor:
-        mask = mask_of(self, activation.shape[1]).to(activation.device)
+        mask = self.mask()[:, -activation.shape[1] :].to(activation.device)
         if covered is not None:
             mask = mask * covered[..., None].to(activation.device)
         mask = mask.view(*mask.shape, *[1] * (activation.ndim - mask.ndim))
@@ -52,10 +53,11 @@ class NodeChange:
 class EdgeChange:
     """Each reader sees these of its sources write their replacement.
 
-    `sites` and `readers` hold all that the mask touches, so that the rest can be passed over without reading it.
+    `mask` is asked about the readers at one depth. `sites` and `readers` hold all that the mask touches, so that
+    the rest can be passed over without reading it.
     """
 
-    mask: Float[Tensor, "#batch #seq writer reader"] | Callable[[], Tensor]
+    mask: Callable[[slice], Float[Tensor, "#batch #seq source reader"]]
     sites: list[Site]
     readers: frozenset[Reader]
     freeze_scale: bool = False  # Whether the readers' norms keep the scale that they had without it.
@@ -66,8 +68,11 @@ class EdgeChange:
         wiring, readers = view.wiring, frozenset(readers)
         is_source = _flags(view, len(wiring.writers), (wiring.writer_index[node] for node in sources))
         is_reader = _flags(view, len(wiring.readers), (wiring.reader_index[reader] for reader in readers))
-        mask = (is_source[:, None] & is_reader).to(view.dtype)
-        return cls(mask[None, None], view.sites(sources), readers, freeze_scale)
+
+        def mask(asked: slice) -> Tensor:
+            return (is_source[None, None, : wiring.source_counts[asked.start], None] & is_reader[asked]).to(view.dtype)
+
+        return cls(mask, view.sites(sources), readers, freeze_scale)
 
     def first_layer(self, view: View) -> int:
         """Where it is first felt."""
@@ -75,11 +80,6 @@ class EdgeChange:
 
 
 Change = NodeChange | EdgeChange
-
-
-def mask_of(change: Change, length: int) -> Tensor:
-    """At the last `length` positions."""
-    return (change.mask() if callable(change.mask) else change.mask)[:, -length:]
 
 
 def unit_of(node: Node) -> int:
@@ -99,7 +99,12 @@ def node_changes(view: View, nodes: Iterable[Node]) -> list[Change]:
     units: dict[Site, list[int]] = {}
     for node in nodes:
         units.setdefault(view.site(node), []).append(unit_of(node))
-    return [NodeChange(site, _flags(view, view.n_units(site), units[site])[None, None]) for site in units]
+    return [_node_change(view, site, chosen) for site, chosen in units.items()]
+
+
+def _node_change(view: View, site: Site, units: list[int]) -> NodeChange:
+    mask = _flags(view, view.n_units(site), units)[None, None]
+    return NodeChange(site, lambda: mask)
 
 
 def changes_to(view: View, nodes: list[Node], readers: Iterable[Reader], *, freeze_scale: bool) -> list[Change]:
@@ -111,3 +116,27 @@ def changes_to(view: View, nodes: list[Node], readers: Iterable[Reader], *, free
 
 def sites_of(changes: Iterable[Change]) -> list[Site]:
     return list(dict.fromkeys(site for change in changes for site in change.sites))
+
+
+def side_by_side(cases: Sequence[Sequence[Change]], n_rows: int) -> list[Change]:
+    """Changes for a pass in which each case has its own copy of `n_rows` rows.
+
+    Either every case changes only nodes, or each is one change to edges.
+    """
+
+    def joined(masks: Iterable[Tensor]) -> Tensor:
+        return torch.cat([mask.expand(n_rows, *mask.shape[1:]) for mask in masks])
+
+    def at_site(site: Site) -> Tensor:
+        masks = [{c.site: c.mask() for c in case if isinstance(c, NodeChange)}.get(site) for case in cases]
+        unchanged = torch.zeros_like(next(mask for mask in masks if mask is not None))
+        return joined(unchanged if mask is None else mask for mask in masks)
+
+    sites = sites_of(change for case in cases for change in case)
+    to_edges = [change for case in cases for change in case if isinstance(change, EdgeChange)]
+    if not to_edges:
+        return [NodeChange(site, partial(at_site, site)) for site in sites]
+    readers = frozenset(reader for change in to_edges for reader in change.readers)
+    return [
+        replace(to_edges[0], mask=lambda asked: joined(c.mask(asked) for c in to_edges), sites=sites, readers=readers)
+    ]

@@ -69,6 +69,7 @@ class CutPass:
         self._waiting: dict[object, Callable[[], None]] = {}  # For each hook yet to fire, what removes it.
         self._seen: dict[str, Tensor] = {}
         self._head_shifts: dict[int, ByReader] = {}  # Of the latest layer only.
+        self._query_shifts: dict[int, Tensor] = {}  # The same, through the queries' weights.
         self._gathered_again: list[tuple[slice, Tensor]] = []  # Some heads, and a `z` that is right for them.
         self._is_calling_again = False
         self._rounding = rounding_of(torch.float16 if products_are_reduced() else view.raw_W_E.dtype)
@@ -224,7 +225,11 @@ class CutPass:
         """Queries, keys or values, [batch, seq, head, d_head]. Each shared one is edited for one of these heads."""
         self._check_projection(layer, kind, self.view.take(projected))
         weights = self.view.attention(layer).projection(kind).stored
-        shifts = self._shifts(layer, kind)[slice(None) if kind == "Q" else heads]
+        if kind == "Q":  # Each head has its own, so one product serves every call of the layer.
+            if layer not in self._query_shifts:
+                self._query_shifts = {layer: _projected(self._shifts(layer, kind), weights)}
+            return projected + self._query_shifts[layer]
+        shifts = self._shifts(layer, kind)[heads]
         if projected.shape[2] != len(weights):  # The model shows a copy for every head.
             return projected + for_every_head(_projected(shifts, weights), projected.shape[2], dim=2)
         return projected + _projected(shifts, weights)

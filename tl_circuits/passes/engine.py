@@ -45,7 +45,7 @@ def hooks_for_our_pass(
     to_edges = [change for change in changes if isinstance(change, EdgeChange)]
 
     def join(embedded: Tensor, hook: Any) -> None:
-        under_way = pass_of(view.model, view.differentiable if torch.is_grad_enabled() else lambda: view)
+        under_way = pass_of(view.model, view.differentiable if torch.is_grad_enabled() else lambda: view.local)
         under_way.check = check
         under_way.join(to_edges, replacement, written)
 

@@ -59,6 +59,12 @@ class Layout:
         return values[self.rows[:, None] % len(values), self.index.clamp(0, values.shape[1] - 1)]
 
 
+def fitted(values: Tensor, n_rows: int, length: int) -> Tensor:
+    """For one of our passes, which may hold only the last positions, and several copies of these rows."""
+    values = values[:, -length:]
+    return values if len(values) == n_rows else torch.cat([values] * (n_rows // len(values)))
+
+
 class _Announced(threading.local):
     layout: Layout | None = None
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import proxy
 
 import torch
 from jaxtyping import Bool
@@ -99,17 +100,23 @@ class Paired(TorchFunctionMode):
         super().__init__()
         self.is_second, self.n_pauses = False, 0
         self.suspects: list[Operation] = []
-        self.latest_softmax: tuple[Tensor, Pair] | None = None  # Its input, and both runs' log-probabilities.
-        self.largest_score: Tensor | float = 0.0  # That has entered a softmax, in either run.
+        self.keeps_softmax = False
+        self.latest_softmax: Pair | None = None  # Its input, and the mean of both runs' outputs.
+        self.largest_score: Tensor | None = None  # That has entered a softmax, in either run.
         self._on_lookup = on_lookup
         self._tape: deque[tuple[str, torch.Size, Any]] = deque()
         self._running, self._ignores_no_grad = "", False
         self._steps: dict[int, tuple[Tensor, Tensor]] = {}  # Each comparison's answer, and the same as a live number.
 
     @contextmanager
-    def run(self) -> Iterator[None]:
-        with torch.enable_grad(), self, torch.autograd.graph.saved_tensors_hooks(self._mean_with_twin, lambda x: x):
+    def run(self, *, only_values: bool = False) -> Iterator[None]:
+        """With `only_values`, nothing is paired but what is given to `twin`."""
+        if only_values:
             yield
+        else:
+            pack = partial(Paired._mean_with_twin, proxy(self))  # Autograd keeps this, out of the collector's sight.
+            with torch.enable_grad(), self, torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+                yield
         if self.is_second and self._tape:
             raise Diverged(Operation(self._tape[0][0], []))
         self.is_second, self._steps = True, {}
@@ -166,17 +173,20 @@ class Paired(TorchFunctionMode):
     def _softmax(self, name: str, x: Tensor, y: Tensor, dim: int) -> Tensor:
         with self.paused():
             log_p = x.detach().log_softmax(dim)
-            self.largest_score = x.detach().amax(dim).abs().nan_to_num(0, 0).max().clamp(min=self.largest_score)
-            twin = self.twin(name, x.shape, lambda: log_p)
+            largest = x.detach().amax(dim).abs().nan_to_num(0, 0).max()
+            self.largest_score = largest if self.largest_score is None else largest.max(self.largest_score.to(largest))
+            twin = self.twin(name, x.shape, lambda: (log_p, y if self.keeps_softmax else None))
             if twin is None:
                 return with_rule(x, y, None)
-            self.latest_softmax = x, (log_p, twin)
-            weights = logarithmic_mean((log_p, twin))
+            if self.keeps_softmax:
+                self.latest_softmax = x, torch.lerp(y, twin[1], 0.5)
+            weights = logarithmic_mean((log_p, twin[0]))
             totals = weights.sum(dim, keepdim=True)
 
         def rule(g: Tensor) -> Tensor:
             if name == "softmax":
-                return weights * (g - (weights * g).sum(dim, keepdim=True) / totals)
+                weighted = weights * g
+                return weighted.addcmul_(weights, weighted.sum(dim, keepdim=True) / totals, value=-1)
             if name == "log_softmax":
                 return g - weights * (g.sum(dim, keepdim=True) / totals)
             return weights * (g.view_as(totals) / totals)

@@ -18,21 +18,21 @@ from tl_circuits.inputs.positions import Mask
 from tl_circuits.model.anatomy import Site
 from tl_circuits.model.parts.norms import Norm, Stream
 from tl_circuits.model.view import View
-from tl_circuits.passes.changes import EdgeChange, mask_of
+from tl_circuits.passes.changes import EdgeChange
 from tl_circuits.passes.replacements import Replacement
 from tl_circuits.passes.stacking import Stack
 
 ByReader = Float[Tensor, "reader batch seq d_model"]
 ByWriter = Float[Tensor, "writer batch seq d_model"]
-Weights = Float[Tensor, "#batch #seq writer reader"]
+Weights = Float[Tensor, "#batch #seq source reader"]
 
 
 @dataclass
 class _Moves:
-    """Each writer's replacement, less what it wrote."""
+    """Each writer's replacement, less what it wrote. Each device has a stack of its own layers' writers."""
 
-    stack: Stack
-    sites: list[Site] = field(default_factory=list)  # Those in the stack, earliest first.
+    stacks: dict[torch.device, Stack] = field(default_factory=dict)
+    sites: dict[Site, torch.device] = field(default_factory=dict)  # Those in the stacks, earliest first.
     before_norms: dict[Site, ByWriter] = field(default_factory=dict)  # Of heads that a norm follows.
 
 
@@ -52,16 +52,21 @@ class ReaderInputs:
                 value, covered = replacement.at(site, activation)
                 move = value.to(activation) - activation
                 if covered is not None:
+                    covered = covered.to(move.device)
                     move = move.flatten(2).where(covered[..., None], 0).view_as(move)
                 self._covered[change] = covered
-                if change not in self._moves:
-                    self._moves[change] = _Moves(Stack(sum(map(self._view.n_units, change.sites))))
-                moves, move = self._moves[change], self._in_the_stream(site, activation, move)
-                if site in self._normed_outputs:
-                    moves.before_norms[site] = move
-                else:
-                    moves.sites.append(site)
-                    moves.stack.append(move)
+                self._keep(change, site, self._in_the_stream(site, activation, move))
+
+    def _keep(self, change: EdgeChange, site: Site, move: ByWriter) -> None:
+        moves = self._moves.setdefault(change, _Moves())
+        if site in self._normed_outputs:
+            moves.before_norms[site] = move
+            return
+        if move.device not in moves.stacks:
+            still_to_come = (other for other in change.sites if other not in moves.sites)
+            moves.stacks[move.device] = Stack(sum(map(self._view.n_units, still_to_come)))
+        moves.sites[site] = move.device
+        moves.stacks[move.device].append(move)
 
     def _in_the_stream(self, site: Site, activation: Tensor, move: Tensor) -> ByWriter:
         if site.units != "heads":
@@ -74,12 +79,12 @@ class ReaderInputs:
 
     def normed_shifts(self, readers: slice, norm: Norm, stream: Stream) -> ByReader:
         """What to add to each of these readers' inputs, after their norm. They are all at one depth."""
-        changes, length = list(self._moves), stream.shape[1]
-        seen = stream + self._shifts(self._weights(changes, readers, length), readers)
+        changes = list(self._moves)
+        seen = self._shifted(stream, changes, readers)
         unfrozen = [change for change in changes if not change.freeze_scale]
         if unfrozen == changes:
             return norm(seen) - norm(stream)
-        scale = norm.scale(stream + self._shifts(self._weights(unfrozen, readers, length), readers))
+        scale = norm.scale(self._shifted(stream, unfrozen, readers))
         return norm.linear(seen / scale - stream / norm.scale(stream))
 
     def _weights(self, changes: list[EdgeChange], readers: slice, length: int) -> dict[EdgeChange, Weights]:
@@ -87,30 +92,31 @@ class ReaderInputs:
         weights: dict[EdgeChange, Weights] = {}
         unclaimed: Tensor | float = 1.0
         for change in sorted(changes, key=lambda change: -change.serial):
-            mask, covered = mask_of(change, length)[..., readers], self._covered[change]
+            mask, covered = change.mask(readers)[:, -length:], self._covered[change]
             weights[change] = mask * unclaimed
             if len(weights) < len(changes):
-                unclaimed = unclaimed * (1 - (mask if covered is None else mask * covered[..., None, None]))
+                unclaimed = unclaimed * (1 - (mask if covered is None else mask * covered[..., None, None].to(mask)))
         return weights
 
-    def _shifts(self, weights: dict[EdgeChange, Weights], readers: slice) -> ByReader | float:
+    def _shifted(self, stream: Stream, changes: list[EdgeChange], readers: slice) -> ByReader:
         writers_at, n_sources = self._view.writers_at, self._view.wiring.source_counts[readers.start]
-        total: Tensor | float = 0.0
+        weights = self._weights(changes, readers, stream.shape[1])
         before_norms: dict[Site, ByReader] = {}
 
         def product(change: EdgeChange, sites: list[Site], moves: ByWriter) -> ByReader:
-            mask = torch.cat([weights[change][:, :, writers_at[site]] for site in sites], 2)
+            mask = torch.cat([weights[change][:, :, writers_at[site]] for site in sites], 2).to(moves.device)
             return einsum(mask, moves, "batch seq writer reader, writer batch seq d -> reader batch seq d")
 
         for change in weights:
             moves = self._moves[change]
-            if earlier := [site for site in moves.sites if writers_at[site].start < n_sources]:
-                shifts = product(change, earlier, moves.stack.first(len(earlier)))
-                total = shifts if isinstance(total, float) else total + shifts
+            earlier = [site for site in moves.sites if writers_at[site].start < n_sources]
+            for device, stack in moves.stacks.items():
+                if sites := [site for site in earlier if moves.sites[site] == device]:
+                    stream = stream + product(change, sites, stack.first(len(sites))).to(stream.device)
             for site, move in moves.before_norms.items():
                 if writers_at[site].start < n_sources:
                     before_norms[site] = before_norms.get(site, 0) + product(change, [site], move)
         for site, shifts in before_norms.items():  # Such a norm is not linear, so it is applied with and without them.
             norm, summed = self._normed_outputs[site]
-            total = total + norm(summed + shifts) - norm(summed)
-        return total
+            stream = stream + (norm(summed + shifts) - norm(summed)).to(stream.device)
+        return stream

@@ -16,7 +16,7 @@ from tl_circuits.inputs.reading import Input
 from tl_circuits.model.anatomy import Site
 from tl_circuits.model.hooks import suspended
 from tl_circuits.model.view import View
-from tl_circuits.passes.layout import Layout, PassWatcher
+from tl_circuits.passes.layout import Layout, PassWatcher, fitted
 from tl_circuits.passes.runs import Run
 
 Mode = Literal["mean", "zero", "resample"]
@@ -134,15 +134,16 @@ class Replacement(Protocol):
 
 @dataclass(frozen=True)
 class Fixed:
-    """For our own passes. One may hold only the last positions, so tensors are lined up at their ends."""
+    """For our own passes."""
 
     values: dict[Site, Tensor]
     covered: Mask | None = None
     depends_on_position = False  # The runner lines them up, even with a key-value cache.
 
     def at(self, site: Site, activation: Tensor) -> tuple[Tensor, Mask | None]:
-        value, last = self.values[site], slice(-activation.shape[1], None)
-        return value[:, last] if value.ndim else value, None if self.covered is None else self.covered[:, last]
+        value, shape = self.values[site], activation.shape[:2]
+        covered = None if self.covered is None else fitted(self.covered, *shape)
+        return fitted(value, *shape) if value.ndim else value, covered
 
 
 class ForAnyPass:

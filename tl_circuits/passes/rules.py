@@ -19,9 +19,12 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_circuits.core.memory import tiles
 from tl_circuits.model.parts.norms import Norm
 
 Pair = tuple[Tensor, Tensor]  # Clean, and corrupt.
+
+_TEMPORARIES = 16  # So that they all stay in a processor's cache.
 
 ELEMENTWISE = frozenset(
     [
@@ -128,9 +131,15 @@ def chord_slope(function: Callable[[Tensor], Tensor], inputs: Pair, outputs: Pai
 
 
 def logarithmic_mean(log_p: Pair) -> Tensor:
-    """`Δp / Δlog p`, which is `p` where the two agree and 0 where both are masked."""
-    distance = (log_p[0] - log_p[1]).abs().nan_to_num(nan=0.0).clamp(min=1e-30)  # Two masked entries give NaN.
-    return torch.maximum(*log_p).exp() * -torch.expm1(-distance) / distance
+    """`Δp / Δlog p`, which is `p` where the two agree and 0 where both are masked.
+
+    A layer's patterns can be very large, so this works a tile at a time, and overwrites the first.
+    """
+    first, second = log_p[0].reshape(-1), log_p[1].reshape(-1)
+    for part in tiles(len(first), _TEMPORARIES, first.device):
+        fall = (first[part] - second[part]).abs_().nan_to_num_(nan=0.0).clamp_(min=1e-30).neg_()  # Masks give NaN.
+        first[part] = torch.maximum(first[part], second[part]).exp_().mul_(fall.expm1().div_(fall))
+    return first.view_as(log_p[0])
 
 
 def whole_rule(inputs: Pair, outputs: Pair, g: Tensor) -> Tensor:

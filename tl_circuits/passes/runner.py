@@ -16,6 +16,7 @@ from einops import einsum
 from torch import Tensor, nn
 
 from tl_circuits.core.devices import CPU, generator
+from tl_circuits.core.memory import is_shortage
 from tl_circuits.inputs.batch import Batch
 from tl_circuits.inputs.measures import LogitDifference, Logits
 from tl_circuits.inputs.task import Piece, Task
@@ -26,7 +27,7 @@ from tl_circuits.model.key_values import KeyValues
 from tl_circuits.model.library import unwrap
 from tl_circuits.model.view import View
 from tl_circuits.passes.cut_pass import end_pass
-from tl_circuits.passes.layout import Layout, announced
+from tl_circuits.passes.layout import Layout, announced, fitted
 
 SKIPS = ("layers", "opening", "last MLP", "positions", "tokens")  # The last two are of the logits.
 
@@ -37,14 +38,14 @@ class Recording:
 
     logits: Logits
     sites: dict[Site, Tensor] = field(default_factory=dict)
-    outputs: list[Any] = field(default_factory=list)  # Of each layer.
+    outputs: dict[int, Any] = field(default_factory=dict)  # Of each layer.
     key_values: KeyValues | None = None
 
 
 class Runner:
     def __init__(self, view: View, skips: Iterable[str] | None = None) -> None:
         self.view, self.is_hooked = view, has_hooks(view.model)
-        self.skips = frozenset((() if self.is_hooked else _working_skips(view)) if skips is None else skips)
+        self.skips = frozenset((() if self.is_hooked else working_skips(view)) if skips is None else skips)
 
     def first_run(self, position: int) -> int:
         """The first position of a pass in which nothing before this one is needed."""
@@ -84,8 +85,10 @@ class Runner:
             stack.callback(end_pass, view.model)
             stack.enter_context(announced(Layout.of(piece.task.clean, rows, tokens.shape[1])))
             stack.enter_context(attached(view.points, hooks))
-            for block, output in zip(view.model.blocks[:layer], earlier.outputs if earlier else (), strict=False):
-                stack.enter_context(replacing(block, partial(_as_before, output, start)))
+            if earlier is not None and layer:
+                output = as_before(earlier.outputs[layer - 1], len(tokens), tokens.shape[1] - start)
+                for block in view.model.blocks[:layer]:  # Only what the last of them gives is read.
+                    stack.enter_context(replacing(block, lambda *args, **kwargs: output))
             if columns is not None and "tokens" in self.skips:
                 stack.enter_context(replacing(unwrap(view.model.unembed), partial(self._only, columns)))
             if trims_last_mlp and "last MLP" in self.skips and view.has_mlps:
@@ -101,6 +104,7 @@ class Runner:
         return piece.by_row(logits)
 
     def _only(self, columns: Tensor, normed: Tensor, **ignored: Any) -> Tensor:
+        columns = columns.to(normed.device)
         weights, biases = self.view.model.W_U.detach().T[columns], self.view.model.b_U.detach()[columns]
         return einsum(normed, weights, "batch place d, batch column d -> batch place column") + biases[:, None]
 
@@ -112,10 +116,10 @@ class Runner:
 
         def keep(site: Site, activation: Tensor, hook: Any) -> None:
             # A copy, since the model may go on to change it in place.
-            recording.sites[site] = site.by_position(view.take(activation)).clone()
+            recording.sites[site] = site.by_position(view.local.take(activation)).clone()
 
         def keep_output(block: nn.Module, args: Any, output: Any) -> None:
-            recording.outputs.append(_as_before(output, 0))
+            recording.outputs[len(recording.outputs)] = as_before(output, *tokens.shape)
 
         if for_later and "opening" in self.skips:
             recording.key_values = KeyValues()
@@ -150,14 +154,15 @@ def of_columns(logits: Tensor, columns: Tensor) -> Tensor:
     return logits.gather(-1, columns.view(len(columns), *[1] * (logits.ndim - 2), -1).expand(*logits.shape[:-1], -1))
 
 
-def _as_before(output: Any, start: int, *args: Any, **kwargs: Any) -> Any:
-    """A layer's earlier output, from this position on."""
+def as_before(output: Any, n_rows: int, length: int) -> Any:
+    """A copy of a layer's output, for a later pass. Some layers add their patterns, which nothing needs."""
     if isinstance(output, tuple | list):
-        return type(output)([_as_before(output[0], start), *output[1:]])
-    return output[:, start:].clone()
+        others = [None if isinstance(other, Tensor) else other for other in output[1:]]
+        return type(output)([as_before(output[0], n_rows, length), *others])
+    return fitted(output, n_rows, length).detach().clone()
 
 
-def _working_skips(view: View) -> frozenset[str]:
+def working_skips(view: View) -> frozenset[str]:
     kept = view.reading.kept
     if "skips" not in kept:
         length = min(12, view.n_ctx)
@@ -180,7 +185,9 @@ def _works(runner: Runner, piece: Piece, whole: Logits) -> bool:
         earlier = runner.record(piece, piece.clean, for_later=True)
         run = partial(runner.logits, piece, piece.clean, earlier=earlier, start=start, trims_last_mlp=True)
         tries = [run(layer=layer) for layer in {1, last_layer}]
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as failure:
+        if is_shortage(failure):
+            raise
         return False
     error = (torch.stack([earlier.logits, *tries]) - of_columns(whole, piece.columns)).abs().max()
     return bool(error <= 2e-3 * whole.std(-1).min())

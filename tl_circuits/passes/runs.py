@@ -6,12 +6,13 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.core.devices import check_fits, tiles
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.memory import tiles
 from tl_circuits.core.progress import progress
 from tl_circuits.inputs.batch import Batch
 from tl_circuits.inputs.reading import as_batch
 from tl_circuits.model.checks import Mismatch, rounding_of, vector_mismatch
+from tl_circuits.model.footprint import Footprint
 from tl_circuits.model.hooks import LOGITS, has_hooks, output_has_hooks
 from tl_circuits.model.library import ActivationCache
 from tl_circuits.model.parts.norms import Stream
@@ -22,27 +23,24 @@ from tl_circuits.passes.layout import Layout, announced
 _NORMED = "ln_final.hook_normalized"
 
 
-def check_pass_fits(view: View, length: int) -> None:
-    """A layer holds its scores, its mask and its pattern at once, and each is as large as the square of the length."""
-    if view.heads.n_layers == 0:
-        return
-    n_bytes = 5 * view.heads.n_heads * length**2 * view.dtype.itemsize
-    check_fits(f"Attention over {length:,} tokens", n_bytes, view.device, "Shorten the input, or split it into a list.")
-
-
 class Run:
     """`entire` is the whole input, and `batch` is the rows of it that this piece has."""
 
     def __init__(self, view: View, batch: Batch, cache: Cache | None = None, rows: slice = slice(None)) -> None:
         self.view, self.cache, self.rows = view, cache, rows
         self.entire, self.batch = batch, batch[rows]
-        self.rounding = rounding_of(view.dtype if cache is None else view.raw_W_E.dtype)
+        self.rounding = rounding_of(view.dtype)
 
     @classmethod
     def of(cls, view: View, input: Any, cache: ActivationCache | None = None, *, min_length: int = 1) -> "Run":
         batch = as_batch(view, input, min_length=min_length)
-        check_pass_fits(view, batch.length)
-        return cls(view, batch, None if cache is None else Cache(view, batch, cache))
+        footprint = Footprint(view, batch.length)
+        footprint.check_fits(footprint.running())
+        checked = None if cache is None else Cache(view, batch, cache)
+        if checked is not None and view.is_half:  # It has half precision's rounding, so the run is made again.
+            checked.check_is_repeatable()
+            checked = None
+        return cls(view, batch, checked)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -55,7 +53,7 @@ class Run:
     def pieces(self, description: str, numbers_per_token: int = 0) -> Iterator["Run"]:
         """A few rows at a time, so that memory does not grow with the input."""
         view, length = self.view, self.entire.length
-        per_row = length * max(view.d_model, view.heads.n_heads * length, numbers_per_token)
+        per_row = length * max(view.d_model, Footprint(view, length).patterns, numbers_per_token)
         for rows in progress(list(tiles(len(self.entire), per_row, view.device)), description):
             yield Run(view, self.entire, self.cache, rows)
 

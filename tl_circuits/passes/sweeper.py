@@ -1,28 +1,34 @@
-"""A sweep: many cases, each a set of changes, measured one at a time on a few rows at a time."""
+"""A sweep: many cases, each a set of changes, on a few rows at a time. Cases that begin alike share a pass."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.memory import tiles
 from tl_circuits.core.progress import progress
 from tl_circuits.core.statistics import TokenMean
 from tl_circuits.inputs.measures import Logits
+from tl_circuits.inputs.positions import Mask
 from tl_circuits.inputs.task import Piece, Task
 from tl_circuits.model.anatomy import Site
 from tl_circuits.model.checks import Mismatch
 from tl_circuits.model.hooks import suspended
-from tl_circuits.passes.changes import Change, EdgeChange, sites_of
+from tl_circuits.passes.changes import Change, EdgeChange, side_by_side, sites_of
 from tl_circuits.passes.cut_pass import refuse_bad_cuts
 from tl_circuits.passes.engine import hooks_for_our_pass
-from tl_circuits.passes.layout import Layout
+from tl_circuits.passes.layout import Layout, fitted
 from tl_circuits.passes.replacements import Fixed, Source
 from tl_circuits.passes.runner import Runner
+
+_TILES_A_PASS = 8  # Cases share a pass until it holds so many tiles of numbers.
 
 
 @dataclass(frozen=True)
@@ -81,16 +87,21 @@ class EditedPasses:
         """Where a pass begins, if nothing is changed before position `first`."""
         return self.runner.first_run(min(max(first, self.n_alike), self.piece.first_scored))
 
+    def first_layer(self, changes: Sequence[Change]) -> int:
+        view = self.runner.view
+        return self.runner.first_layer(min(view.heads.n_layers - 1, *(change.first_layer(view) for change in changes)))
+
     def logits(
-        self, changes: Sequence[Change], covered: Bool[Tensor, "batch seq"] | None = None, first: int = 0
+        self, changes: Sequence[Change], covered: Mask | None = None, first: int = 0, n_copies: int = 1
     ) -> Logits:
-        """With these changes made where `covered`, which is nowhere before position `first`."""
-        runner, piece, view = self.runner, self.piece, self.runner.view
+        """Of so many copies of the piece, with these changes made where `covered`: nowhere before `first`."""
+        runner, view = self.runner, self.runner.view
         if not changes:
             return self.clean.logits
-        start = self.start(first)
-        layer = runner.first_layer(min(view.heads.n_layers - 1, *(change.first_layer(view) for change in changes)))
-        written = {site: x[:, start:] for site, x in self.clean.sites.items() if site.layer < layer}
+        piece = self.piece.repeated(n_copies) if n_copies > 1 else self.piece
+        start, layer = self.start(first), self.first_layer(changes)
+        skipped = [site for site in sites_of(changes) if site.layer < layer and site in self.clean.sites]
+        written = {site: fitted(self.clean.sites[site], len(piece.clean), piece.width - start) for site in skipped}
         check = self.mismatches.extend if runner.is_hooked else None  # With no hooks, reading the model has checked it.
         hooks = hooks_for_our_pass(view, changes, Fixed(self._values, covered), written, check)
         return runner.logits(
@@ -115,15 +126,15 @@ def runner_for(task: Task, sites: list[Site]) -> Runner:
     return Runner(task.view, () if any(site.layer < 0 for site in sites) else None)
 
 
+def _running(runner: Runner, task: Task, cuts_edges: bool) -> int:
+    footprint = task.footprint if "positions" in runner.skips else replace(task.footprint, n_scored=task.width)
+    return footprint.running(cuts_edges=cuts_edges)
+
+
 def pieces_for(runner: Runner, task: Task, *, cuts_edges: bool, rows: list[int] | None = None) -> list[Piece]:
-    view, measure = task.view, task.measure
-    activations = 7 * view.heads.n_layers * view.d_model  # Of the unchanged pass and of the source.
-    one_layers_patterns = 4 * view.heads.n_heads * task.width
-    edges = 3 * len(view.wiring.writers) * view.d_model if cuts_edges else 0
-    n_places = measure.places.shape[2] if "positions" in runner.skips else task.width
-    logits = 4 * view.n_outputs * n_places // task.width
-    numbers = activations + one_layers_patterns + edges + logits
-    return task.pieces(numbers, skips="opening" in runner.skips, whole=measure.needs_every_row, rows=rows)
+    task.footprint.check_fits(task.footprint.running(), task.n_sequences)
+    numbers = task.footprint.recorded + _running(runner, task, cuts_edges)
+    return task.pieces(numbers, skips="opening" in runner.skips, whole=task.measure.needs_every_row, rows=rows)
 
 
 class Sweeper:
@@ -147,13 +158,14 @@ class Sweeper:
                 passes = EditedPasses(runner, piece, sites, self._source, **options)
                 clean_logits = passes.clean.logits
                 baseline = piece.measured(clean_logits, clean_logits)
-                values = [baseline, piece.measured(passes.corrupt.logits, clean_logits)]
-                for case in cases:
-                    values.append(piece.measured(self._logits(passes, case), clean_logits) - baseline)
-                    if piece is pieces[0] and case is cases[0]:
+                values = [baseline] * len(cases)  # Each is filled in below.
+                for count, (number, logits) in enumerate(self._each_cases_logits(passes, cases, cuts_edges)):
+                    values[number] = piece.measured(logits, clean_logits) - baseline
+                    if piece is pieces[0] and count == 0:
                         refuse_bad_cuts(passes.mismatches)  # So that a refusal need not wait for the whole sweep.
                     bar.update()
-                means.add(torch.stack(values), task.measure.counted(piece.rows))
+                on_corrupt = piece.measured(passes.corrupt.logits, clean_logits)
+                means.add(torch.stack([baseline, on_corrupt, *values]), task.measure.counted(piece.rows))
                 mismatches += passes.mismatches
         refuse_bad_cuts(mismatches)
 
@@ -163,16 +175,42 @@ class Sweeper:
             errors = torch.full_like(errors, torch.nan)
         return Swept(float(mean[0]), float(mean[1]), mean[2:], errors[2:])
 
-    def _logits(self, passes: EditedPasses, case: Case) -> Logits:
-        piece = passes.piece
-        on_cpu, covered = self.task.covered[piece.indices], piece.of(self._covered)
-        if case.group is not None:
-            on_cpu = on_cpu & (self.task.groups.of_token[piece.indices] == case.group)
-            covered = covered & (piece.of(self._groups) == case.group)
-        places = on_cpu.any(0).nonzero()[:, 0].tolist()
-        if not places or places[-1] < passes.n_alike:
-            return passes.clean.logits
-        return passes.logits(case.changes, covered, places[0])
+    def _first_changed(self, passes: EditedPasses, case: Case) -> int | None:
+        """The first position that it covers, or None if it can change nothing."""
+        rows, covered = passes.piece.indices, self.task.covered
+        covered = (
+            covered[rows] if case.group is None else covered[rows] & (self.task.groups.of_token[rows] == case.group)
+        )
+        places = covered.any(0).nonzero()[:, 0].tolist()
+        return places[0] if case.changes and places and places[-1] >= passes.n_alike else None
+
+    def _where(self, piece: Piece, case: Case) -> Mask:
+        covered = piece.of(self._covered)
+        return covered if case.group is None else covered & (piece.of(self._groups) == case.group)
+
+    def _each_cases_logits(
+        self, passes: EditedPasses, cases: Sequence[Case], cuts_edges: bool
+    ) -> Iterator[tuple[int, Logits]]:
+        """With each case's number. The user's hooks may rely on a pass's shape, so under them no pass is shared."""
+        piece, runner = passes.piece, passes.runner
+        alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for number, case in enumerate(cases):
+            if (first := self._first_changed(passes, case)) is None:
+                yield number, passes.clean.logits
+                continue
+            edges = tuple(change.freeze_scale for change in case.changes if isinstance(change, EdgeChange))
+            alike[passes.start(first), passes.first_layer(case.changes), edges, runner.is_hooked and number].append(
+                number
+            )
+
+        for (start, *_), numbers in alike.items():
+            size = len(piece.clean) * (piece.width - start) * _running(runner, self.task, cuts_edges)
+            for part in tiles(len(numbers), size // _TILES_A_PASS, runner.view.device):
+                together = [cases[number] for number in numbers[part]]
+                changes = side_by_side([case.changes for case in together], len(piece.clean))
+                covered = torch.cat([self._where(piece, case) for case in together])
+                logits = passes.logits(changes, covered, start, len(together))
+                yield from zip(numbers[part], logits.chunk(len(together)), strict=True)
 
 
 def check_finite(task: Task, values: Tensor) -> None:

@@ -16,9 +16,9 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.core.devices import check_fits
 from tl_circuits.core.graph import EMBED, Node, Path
 from tl_circuits.core.heads import Head, HeadLike
+from tl_circuits.core.memory import check_fits
 from tl_circuits.inputs.positions import OnePosition, one_for_each_row
 from tl_circuits.inputs.reading import Input
 from tl_circuits.model.analysis import analysis

@@ -16,16 +16,16 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_circuits.core.devices import check_fits
 from tl_circuits.core.graph import EMBED, Mlp, Node, Path
 from tl_circuits.core.heads import Head
+from tl_circuits.core.memory import check_fits, may_hold
 from tl_circuits.model.checks import Mismatch, first_fault, pattern_mismatch, refuse_unless_close, vector_mismatch
 from tl_circuits.model.hooks import hook_name
 from tl_circuits.model.parts.attention import Attention, Pattern, PerHead
 from tl_circuits.model.parts.norms import Stream
 from tl_circuits.passes.runs import Run
 
-_HELD_PATTERNS = 2**25  # With more numbers than this in a piece's patterns, each is made again when it is needed.
+_PATTERNS_COUNT_AS = 16  # Times their size, since making one again costs little.
 
 _Answer = TypeVar("_Answer")
 OneForEachRow = Int[Tensor, " batch"]
@@ -193,7 +193,7 @@ class _FrozenPieces:
     ) -> None:
         self._run, self._description, self._positions = run, description, positions
         self._reaches_logits = stop is None
-        self._may_remake = may_remake and run.cache is None and not run.view.is_half
+        self._may_remake = may_remake and run.cache is None
         self._n_layers = run.view.heads.n_layers if stop is None else stop
         self.mismatches: list[Mismatch] = []
         self.has_remade_patterns = False
@@ -211,7 +211,7 @@ class _FrozenPieces:
         view = piece.view
         positions = None if self._positions is None else self._positions[piece.rows]
         n_numbers = len(layers) * view.heads.n_heads * len(piece.batch) * piece.batch.length**2
-        if self._may_remake and n_numbers > _HELD_PATTERNS:
+        if self._may_remake and not may_hold(_PATTERNS_COUNT_AS * n_numbers, view.empty):
             self.has_remade_patterns = True
             return Frozen(piece, layers, positions, holds_patterns=False)
         check_fits("Holding this run's patterns", n_numbers * view.dtype.itemsize, view.device, "Shorten the input.")

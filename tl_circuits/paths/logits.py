@@ -16,9 +16,9 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.core.devices import check_fits
 from tl_circuits.core.graph import EMBED, Node, NodesLike, Path
 from tl_circuits.core.heads import Head
+from tl_circuits.core.memory import check_fits
 from tl_circuits.core.vocabulary import TokensLike
 from tl_circuits.inputs.positions import OnePosition
 from tl_circuits.inputs.reading import Input

@@ -8,8 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, tiles
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, check_choice
+from tl_circuits.core.memory import tiles
 from tl_circuits.plots import charts
 from tl_circuits.plots.style import Figure
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by

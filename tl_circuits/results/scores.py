@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, check_fits, tiles
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.heads import HeadGrid, HeadLike
+from tl_circuits.core.memory import check_fits, tiles
 from tl_circuits.plots import charts
 from tl_circuits.plots.style import Figure, token_label
 from tl_circuits.results.base import Ranking, Result, Summary, ranked_by

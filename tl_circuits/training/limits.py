@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
-from tl_circuits.core.devices import CPU, check_fits
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.memory import check_fits, is_shortage
 from tl_circuits.model.architecture import Architecture
 from tl_circuits.training.folder import RunFolder
 
@@ -63,7 +64,7 @@ def naming_lack_of_memory(what: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
+        if not is_shortage(error):
             raise
         raise CircuitsError(f"{what} does not fit in memory. {_SMALLER_STEP}") from error
 

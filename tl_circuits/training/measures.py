@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from tl_circuits.core.devices import tiles
+from tl_circuits.core.memory import tiles
 from tl_circuits.model.analysis import set_for_analysis
 from tl_circuits.model.frequencies import ordinary_tokens
 from tl_circuits.model.hooks import suspended

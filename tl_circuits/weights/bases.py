@@ -9,9 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, tiles
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.core.heads import Head
+from tl_circuits.core.memory import tiles
 from tl_circuits.inputs.positions import as_positions
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.parts.attention import Attention

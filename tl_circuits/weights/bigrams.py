@@ -12,8 +12,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core.corpus import Corpus, as_corpus, divide, whole
-from tl_circuits.core.devices import CPU, vocabulary_tiles
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import check_choice, check_count
+from tl_circuits.core.memory import vocabulary_tiles
 from tl_circuits.core.ngrams import BigramCounts
 from tl_circuits.core.progress import progress
 from tl_circuits.core.vocabulary import TokensLike

@@ -4,9 +4,10 @@ from typing import Literal
 
 import torch
 
-from tl_circuits.core.devices import CPU, check_fits
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, check_choice
 from tl_circuits.core.heads import Head, HeadLike, HeadsLike
+from tl_circuits.core.memory import check_fits
 from tl_circuits.core.vocabulary import TokensLike
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding

@@ -13,9 +13,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core.arithmetic import plain_arithmetic
-from tl_circuits.core.devices import check_fits, working_dtype
+from tl_circuits.core.devices import working_dtype
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.core.heads import Head, HeadLike, HeadsLike
+from tl_circuits.core.memory import check_fits
 from tl_circuits.core.topk import top_k
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding

@@ -14,9 +14,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.core.devices import check_fits, gaussian, generator
+from tl_circuits.core.devices import gaussian, generator
 from tl_circuits.core.errors import check_choice
 from tl_circuits.core.lowrank import Thin, pair_norms, reduce_outer, unit
+from tl_circuits.core.memory import rows_at_once
 from tl_circuits.core.progress import progress
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.library import Model
@@ -28,8 +29,6 @@ from tl_circuits.weights.circuits import offset_convention
 from tl_circuits.weights.omissions import OF_OV, OF_QK, left_out
 
 _EVERY_HEAD = slice(None)
-_HELD_BYTES = 2**28  # For one group of layers.
-_WORKING_LAYERS = 16  # Folding and reducing one layer takes as much room as this many reduced ones.
 
 
 def _thin(inner: Float[Tensor, "head d_model d_head"], outer: Float[Tensor, "head d_model d_head"]) -> Thin:
@@ -61,10 +60,8 @@ def _stacked(view: View, layers: range, thin: Callable[[Attention], Thin]) -> Fl
 def layer_groups(view: View, description: str) -> Iterator[tuple[range, Tensor, range]]:
     """(Source layers, their writers, target layers), covering every pair in order within a fixed memory."""
     n_layers = view.heads.n_layers
-    layer_bytes = view.heads.n_heads * view.cfg.d_head * view.d_model * view.dtype.itemsize
-    group_size = max(1, min(n_layers, _HELD_BYTES // layer_bytes))
-    n_bytes = (2 * group_size + _WORKING_LAYERS) * layer_bytes
-    check_fits(description, n_bytes, view.device, "Move the model to a larger device.")
+    layer_size = view.heads.n_heads * view.cfg.d_head * view.d_model
+    group_size = rows_at_once(n_layers, 2 * layer_size, view.empty)  # A group of writers and one of readers are held.
 
     first_layers = []  # Of each pair of groups.
     for source in range(0, n_layers - 1, group_size):

@@ -14,9 +14,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core import lowrank
-from tl_circuits.core.devices import CPU, gaussian, generator, vocabulary_tiles
+from tl_circuits.core.devices import CPU, gaussian, generator
 from tl_circuits.core.errors import check_count
 from tl_circuits.core.heads import Head, HeadsLike, by_layer
+from tl_circuits.core.memory import vocabulary_tiles
 from tl_circuits.core.progress import progress
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding

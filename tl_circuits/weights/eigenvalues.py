@@ -13,9 +13,10 @@ from jaxtyping import Complex, Float, Int
 from torch import Tensor
 
 from tl_circuits.core import lowrank
-from tl_circuits.core.devices import CPU, tiles
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.core.heads import Head, HeadLike, HeadsLike
+from tl_circuits.core.memory import tiles
 from tl_circuits.core.progress import progress
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding

@@ -12,8 +12,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from tl_circuits.core.devices import CPU, generator, tiles
+from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.heads import Head, by_layer
+from tl_circuits.core.memory import tiles
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.hooks import hook_name, suspended
 from tl_circuits.model.parts.attention import Attention

@@ -7,8 +7,9 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, tiles
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.memory import tiles
 from tl_circuits.core.vocabulary import Token
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding

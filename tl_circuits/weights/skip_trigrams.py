@@ -14,9 +14,10 @@ from jaxtyping import Int
 from torch import Tensor
 
 from tl_circuits.core.corpus import Corpus
-from tl_circuits.core.devices import CPU, check_fits
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import check_count
 from tl_circuits.core.heads import Head, HeadsLike, by_layer, parse_head
+from tl_circuits.core.memory import check_fits
 from tl_circuits.core.vocabulary import TokensLike, Vocabulary
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.frequencies import frequencies, out_tokens

@@ -13,8 +13,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, tiles
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.lowrank import Thin, pair_norms, pair_products, reduce_outer, unit
+from tl_circuits.core.memory import tiles
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import Model

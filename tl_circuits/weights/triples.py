@@ -11,8 +11,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tl_circuits.core.devices import tiles
 from tl_circuits.core.heads import Head, by_layer
+from tl_circuits.core.memory import tiles
 from tl_circuits.core.progress import progress
 from tl_circuits.core.search import Product, best_rows
 from tl_circuits.model.embedding import Embedding

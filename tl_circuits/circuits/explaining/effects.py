@@ -18,12 +18,14 @@ from tl_circuits.circuits.tracing.trace import has_stream
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.graph import EMBED, LOGITS, Added, Mixer, Node, Reader
 from tl_circuits.core.heads import Head
+from tl_circuits.core.memory import may_hold, rows_at_once
 from tl_circuits.inputs.task import Task
 from tl_circuits.passes.sweeper import check_finite
 from tl_circuits.results.effects import by_size
 from tl_circuits.results.graphs import with_plain_kinds
 
 _MOST_EDGES = 80  # More can't be read in one diagram.
+_FEWEST_FLOWS = 24
 _LINKS = 12  # How many of a node's largest edges are considered for joining it to the rest.
 _SHORTCUT = 3  # One to what is already drawn counts so many times its size, which spares long chains of small edges.
 _NEGLIGIBLE = 1e-4  # Of the largest edge.
@@ -57,6 +59,18 @@ def _array(values: Tensor) -> ndarray:
     return values.to(CPU).numpy()
 
 
+def _heads_to_follow(task: Task) -> list[Node]:
+    """A head's flow is as large as its pattern. If not all fit, a first trace finds the heads that matter most."""
+    heads, flow_size = task.view.wiring.nodes(None), 3 * task.width**2
+    if may_hold(len(heads) * flow_size, task.view.empty):
+        return heads
+    first = Totals(task, rows=[0])
+    sizes = dict(zip(first.wiring.writers, first.result("nodes")[0].abs().tolist(), strict=True))
+    n_followed = max(_FEWEST_FLOWS, rows_at_once(len(heads), flow_size, task.view.empty))
+    largest = set(nlargest(n_followed, heads, key=sizes.__getitem__))
+    return [head for head in heads if head in largest]
+
+
 class Effects:
     """Means over the task's pairs, on the CPU. A position is that at which a node, or an edge's source, wrote."""
 
@@ -71,7 +85,7 @@ class Effects:
             self.edges = self.nodes = np.zeros((1, len(task.groups.labels)))
             self.edges[0, task.clean.length - 1] = self.total
             return
-        self.totals = Totals(task, by_position=True)
+        self.totals = Totals(task, by_position=True, flows_of=_heads_to_follow(task))
         self.wiring = self.totals.wiring
         values, edges, nodes = (self.totals.result(name)[0] for name in ("values", "edges", "positions"))
         check_finite(task, torch.cat([values, nodes.flatten()]))
@@ -94,14 +108,13 @@ class Effects:
 
     @cached_property
     def _flows(self) -> dict[Node, ndarray]:
-        heads = self.wiring.nodes(None)
-        if self.totals is None or not heads:
+        if self.totals is None:
             return {}
         flows = _array(self.totals.result("flows")[0])
-        return {head: flow for head, flow in zip(heads, flows, strict=True) if np.isfinite(flow).all()}
+        return {head: flow for head, flow in zip(self.totals.flows_of, flows, strict=True) if np.isfinite(flow).all()}
 
     def flow(self, node: Node) -> Float[ndarray, "destination source"] | None:
-        """What a head takes by its keys and values. None if it does more than take a weighted sum of its values."""
+        """What a head takes by its keys and values. None if it was not followed, or does more than sum its values."""
         if node not in self._flows:
             return None
         return self._flows[node] - np.diag(self._into(Reader(node, "Q")).sum(0))

@@ -65,9 +65,9 @@ def largest_neurons(effects: Effects, mlps: list[Mlp]) -> pd.DataFrame | None:
     """Each of these MLPs' largest, with the tokens that they fire on and write. None if none of them shows any."""
     if effects.totals is None:
         return None
-    piece, activations = effects.totals.sample
-    widths = [values.shape[-1] for values in activations.values()]
-    of_layers = dict(zip(activations, effects.totals.result("neurons")[0].to(CPU).split(widths), strict=True))
+    firings = dict(sorted(effects.totals.firings.items()))
+    widths = [firing.values.shape[-1] for firing in firings.values()]
+    of_layers = dict(zip(firings, effects.totals.result("neurons")[0].to(CPU).split(widths), strict=True))
     neurons, rows = [], []
     for mlp in (mlp for mlp in mlps if mlp.layer in of_layers):
         values = of_layers[mlp.layer]
@@ -76,5 +76,5 @@ def largest_neurons(effects: Effects, mlps: list[Mlp]) -> pd.DataFrame | None:
             rows.append((str(mlp), str(neurons[-1]), float(values[number])))
     if not rows:
         return None
-    meanings = described(effects.task.view, neurons, piece, activations)
+    meanings = described(effects.task.view, neurons, firings)
     return pd.DataFrame(rows, columns=["node", "neuron", "effect"]).assign(**meanings)

@@ -16,8 +16,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_circuits.circuits.search.masks import Edges, Mask, Parts, membership
-from tl_circuits.core.devices import CPU, pass_size
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError
+from tl_circuits.core.memory import may_hold
 from tl_circuits.core.progress import progress
 from tl_circuits.inputs.measures import Logits, kl_divergence
 from tl_circuits.inputs.task import Piece, Task
@@ -67,8 +68,8 @@ class Judge:
             self._source = Means.of(Run(task.view, task.corrupt), parts.sites, by_position=True)
         run_rows = None if task.measure.needs_every_row else rows
         self._pieces = pieces_for(self.runner, task, cuts_edges=self._cuts_edges, rows=run_rows)
-        n_numbers = len(rows) * task.n_sequences * task.width * 7 * task.view.heads.n_layers * task.view.d_model
-        self._may_keep = n_numbers <= 2 * pass_size(task.view.device)[1]  # A search asks about the same rows often.
+        n_numbers = len(rows) * task.n_sequences * task.width * task.footprint.recorded
+        self._may_keep = may_hold(n_numbers, task.view.empty)  # A search asks about the same rows often.
         self._kept: dict[Piece, EditedPasses] = {}
         self._memberships: dict[tuple[Any, ...], Tensor] = {}
         self.clean, self.corrupt = self._outcomes([])
@@ -95,7 +96,7 @@ class Judge:
                 self._memberships[labels] = membership(labels, task.clean, task.view, task.spans, task.width)
             places = passes.piece.of(self._memberships[labels])[:, passes.start() :]
         kept = mask.at(places)
-        return passes.logits(self.parts.all_but(lambda: kept, varies=False))
+        return passes.logits(self.parts.all_but(lambda: kept))
 
     def _runs(self, passes: EditedPasses, masks: Sequence[Mask]) -> Iterator[Logits]:
         yield from (passes.clean.logits, passes.corrupt.logits)

@@ -36,7 +36,6 @@ class Edges:
         self.sites = view.sites(view.wiring.writers)
         self.sources, self.readers = view.wiring.edge_ends()
         self.size = len(self.sources)
-        self._ends_on_device = self.sources.to(view.device), self.readers.to(view.device)
         self._firsts = [0, *accumulate(view.wiring.source_counts)]
 
     def names(self) -> pd.DataFrame:
@@ -65,16 +64,13 @@ class Edges:
                 return kept
             kept = live
 
-    def _cut(self, kept: Callable[[], Kept]) -> Tensor:
-        shares = kept()
-        mask = shares.new_zeros(*shares.shape[:2], len(self.wiring.writers), len(self.wiring.readers))
-        mask[:, :, self._ends_on_device[0], self._ends_on_device[1]] = 1 - shares
-        return mask
+    def _cut(self, kept: Callable[[], Kept], readers: slice) -> Tensor:
+        shares = kept()[..., self._firsts[readers.start] : self._firsts[readers.stop]]
+        return 1 - shares.unflatten(-1, (readers.stop - readers.start, -1)).mT
 
-    def all_but(self, kept: Callable[[], Kept], *, varies: bool) -> list[Change]:
-        """`kept` is asked now, or if it `varies` with the pass, in each."""
-        mask = partial(self._cut, kept) if varies else self._cut(kept)
-        return [EdgeChange(mask, self.sites, frozenset(self.wiring.readers))]
+    def all_but(self, kept: Callable[[], Kept]) -> list[Change]:
+        """`kept` is asked during each pass."""
+        return [EdgeChange(partial(self._cut, kept), self.sites, frozenset(self.wiring.readers))]
 
 
 class Nodes:
@@ -117,10 +113,8 @@ class Nodes:
     def _cut(self, site: Site, kept: Callable[[], Kept]) -> Tensor:
         return 1 - kept()[..., self._firsts[site] : self._firsts[site] + self.view.n_units(site)]
 
-    def all_but(self, kept: Callable[[], Kept], *, varies: bool) -> list[Change]:
-        return [
-            NodeChange(site, partial(self._cut, site, kept) if varies else self._cut(site, kept)) for site in self.sites
-        ]
+    def all_but(self, kept: Callable[[], Kept]) -> list[Change]:
+        return [NodeChange(site, partial(self._cut, site, kept)) for site in self.sites]
 
 
 Parts = Edges | Nodes

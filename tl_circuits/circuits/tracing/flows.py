@@ -11,7 +11,8 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.circuits.tracing.paired_run import PairedRun, by_sequence, is_unequal, size_of
+from tl_circuits.circuits.tracing.boundaries import by_sequence, is_unequal, size_of
+from tl_circuits.circuits.tracing.paired_run import PairedRun
 from tl_circuits.model.hooks import hook_name
 from tl_circuits.model.parts.attention import for_every_head
 
@@ -26,14 +27,13 @@ def flows(run: PairedRun, layer: int) -> Float[Tensor, "sequence head destinatio
         return found
     if layer not in run.gathered or keys not in z.pulled or values not in z.pulled or keys is None or values is None:
         return found + torch.nan
-    gathered, scores, log_patterns = run.gathered[layer]
+    gathered, scores, mean_pattern = run.gathered[layer]
     if gathered.g is None or scores.shape[:3] != found.shape[:3]:
         return found + torch.nan
     were_run = slice(run.start, run.start + length)  # Earlier sources are alike in both runs.
 
-    mean_pattern = (log_patterns[0].exp() + log_patterns[1].exp())[..., were_run] / 2
     moved = for_every_head(values.delta, n_heads, dim=2)
-    by_values = mean_pattern * einsum(gathered.g, moved, "b d head e, b s head e -> b head d s")
+    by_values = mean_pattern[..., were_run] * einsum(gathered.g, moved, "b d head e, b s head e -> b head d s")
     expected, size = by_sequence(values.delta * z.pulled[values]), size_of(values, z.pulled[values])
     is_unusual = is_unequal(by_sequence(by_values), expected, size)
 

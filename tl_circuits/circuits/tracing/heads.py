@@ -4,21 +4,46 @@ Autograd adds up a layer's heads wherever they share a matrix. So they are carri
 its own part of the weights. Where the weights are not all that acts, autograd is asked about one head at a time.
 """
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.circuits.tracing.paired_run import Boundary, PairedRun, Pulled
+from tl_circuits.circuits.tracing.boundaries import AtReaders, Boundary, Pulled
+from tl_circuits.circuits.tracing.paired_run import PairedRun
 from tl_circuits.core.graph import KINDS
 from tl_circuits.model.anatomy import Layer
 from tl_circuits.model.hooks import hook_name
+from tl_circuits.model.parts.attention import HeadsOutput
 from tl_circuits.passes.rules import NormRule
 
-AtZ = Float[Tensor, "sequence seq head d_head"]
+AtOneHead = Float[Tensor, "sequence seq d_head"]
 
 _PROJECTIONS = ("q", "k", "v")
+
+
+def _output_norm(output: HeadsOutput, z: Boundary) -> NormRule:
+    runs = z.value.detach(), z.twin
+    if output.output_norm.rescales:
+        runs = output.summed(runs[0].transpose(1, 2)), output.summed(runs[1].transpose(1, 2))
+    return NormRule(output.output_norm, runs)
+
+
+def written_by_heads(run: PairedRun, layer: Layer) -> Callable[[], Float[Tensor, "head sequence seq d_model"]]:
+    """What makes the difference in what each head adds to the stream. It outlives the run, and holds little."""
+    z, output, adapter = run.at[hook_name("z", layer.index)], run.at[str(layer.mixer_out)], run.plan.view.adapter
+    if layer.index in run.plan.read_heads:
+        moved, norm = z.delta, _output_norm(adapter.heads_output(layer.index), z)
+        return lambda: norm.forward(adapter.heads_output(layer.index).of_each_head(moved))
+    written = output.twin.new_zeros(layer.n_heads, *output.twin.shape)
+    with torch.enable_grad():  # The way back is linear in `g`, so its own gradient runs forwards.
+        g = torch.zeros_like(output.twin).requires_grad_()
+        if z in (pulled := output.pull(g, create_graph=True)):
+            for head, effect in enumerate((pulled[z] * z.delta).sum((0, 1, 3))):
+                written[head] = torch.autograd.grad(effect, g, retain_graph=True)[0]
+    return lambda: written
 
 
 class HeadsOfLayer:
@@ -39,44 +64,48 @@ class HeadsOfLayer:
 
     @cached_property
     def _output_norm(self) -> NormRule:
-        output, runs = self._view.attention(self._layer), (self._z.value.detach(), self._z.twin)
-        if output.output_norm.rescales:
-            runs = output.summed(runs[0].transpose(1, 2)), output.summed(runs[1].transpose(1, 2))
-        return NormRule(output.output_norm, runs)
+        return _output_norm(self._view.attention(self._layer), self._z)
 
-    def written(self) -> Float[Tensor, "head sequence seq d_model"]:
-        """The difference in what each head adds to the stream."""
-        if self._is_read:
-            return self._output_norm.forward(self._view.attention(self._layer).of_each_head(self._z.delta))
-        written = self._output.delta.new_zeros(self.n_heads, *self._output.delta.shape)
-        if self._z in self._output.pulled:
-            with torch.enable_grad():  # The way back is linear in `g`, so its own gradient runs forwards.
-                g = torch.zeros_like(self._output.delta).requires_grad_()
-                effects = (self._output.pull(g, create_graph=True)[self._z] * self._z.delta).sum((0, 1, 3))
-                for head, effect in enumerate(effects):
-                    written[head] = torch.autograd.grad(effect, g, retain_graph=True)[0]
-        return written
+    @cached_property
+    def _group_size(self) -> int:
+        """Of heads that would be added up if they went back together, as those that share a key would."""
+        keys = self._projections[1]
+        return self.n_heads // keys.value.shape[2] if self._is_read and keys is not None else self.n_heads
 
-    def at_z(self, g: Float[Tensor, "sequence seq d_model"], heads: slice) -> AtZ:
-        """From `g` at the layer's output. It is right for these heads, at least."""
-        g_z = torch.zeros_like(self._z.delta)
+    def at_z(self, g: Float[Tensor, "sequence seq d_model"], head: int) -> AtOneHead:
+        """From `g` at the layer's output."""
         if not self._is_read:
-            return self._output.pull(g).get(self._z, g_z)
-        g_summed = self._output_norm.back(g[None].clone())[0]
-        g_z[:, :, heads] = torch.einsum("bsd,hed->bshe", g_summed, self._view.attention(self._layer).raw_W_O[heads])
-        return g_z
+            return self._output.pull(g).get(self._z, torch.zeros_like(self._z.twin))[:, :, head]
+        return self._output_norm.back(g[None].clone())[0] @ self._view.attention(self._layer).raw_W_O[head].T
 
     def rounds(self) -> list[slice]:
-        """Sets of heads that can go back together. Two that share a key would be added up there."""
-        keys = self._projections[1]
-        step = self.n_heads // keys.value.shape[2] if self._is_read and keys is not None else self.n_heads
-        return [slice(first, None, step) for first in range(step)]
+        """Sets of heads that can go back together."""
+        return [slice(first, None, self._group_size) for first in range(self._group_size)]
 
-    def at_readers(self, g_z: AtZ, heads: slice) -> dict[Boundary, Float[Tensor, "head*kind sequence seq ..."]]:
-        """`g` at the queries', keys' and values' inputs of each of one round's heads."""
-        only_theirs = torch.zeros_like(g_z)
-        only_theirs[:, :, heads] = g_z[:, :, heads]
-        pulled = self._z.pull(only_theirs)
+    def at_readers(self, heads: slice) -> AtReaders:
+        """The layer's own `g`, at the queries', keys' and values' inputs of each of one round's heads."""
+        assert self._z.g is not None
+        if self._group_size == 1:
+            return self._among_kinds(self._z.pulled, heads)
+        only_theirs = torch.zeros_like(self._z.g)
+        only_theirs[:, :, heads] = self._z.g[:, :, heads]
+        return self._among_kinds(self._z.pull(only_theirs), heads)
+
+    def at_readers_of_each(self, asked: Sequence[tuple[int, AtOneHead]]) -> list[AtReaders]:
+        """The same for any `g` at single heads. As many as can go back together do."""
+        found: dict[int, AtReaders] = {}
+        while len(found) < len(asked):
+            waiting = (place for place in range(len(asked)) if place not in found)
+            together = {asked[place][0] // self._group_size: place for place in waiting}.values()
+            g_z = torch.zeros_like(self._z.twin)
+            for head, g in map(asked.__getitem__, together):
+                g_z[:, :, head] = g
+            pulled = self._z.pull(g_z)
+            for place in together:
+                found[place] = self._among_kinds(pulled, slice(asked[place][0], asked[place][0] + 1))
+        return [found[place] for place in range(len(asked))]
+
+    def _among_kinds(self, pulled: Pulled, heads: slice) -> AtReaders:
         if self._is_read:
             return {self._stream: self._through_weights(pulled, heads)}
         # All that a head takes by neither keys nor values, such as a gate on its output, counts with its queries.

@@ -1,24 +1,24 @@
 """The largest end-to-end paths of a difference.
 
 A path's effect is the embedding's difference, dotted with `g` carried back along that path alone. There are too many
-paths to try, so they are grown backwards from the logits. An ending is the last steps of a path, and it carries the
-total effect of every path that ends so. The endings that carry most are extended first. Each effect is exact, though
-the search may miss a path.
+paths to try, so they are grown backwards from the logits, a depth at a time. An ending is the last steps of a path, and
+it carries the total effect of every path that ends so. Only the endings that carry most are extended. Each effect is
+exact, though the search may miss a path.
 """
 
 import heapq
-from collections import defaultdict
-from itertools import count
-from math import ceil
+from abc import ABC, abstractmethod
+from itertools import count, groupby
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_circuits.circuits.tracing.difference import AtReaders, Difference
-from tl_circuits.circuits.tracing.paired_run import Pulled, by_sequence
-from tl_circuits.core.graph import EMBED, LOGITS, Mlp, Node, Path, Reader
+from tl_circuits.circuits.tracing.boundaries import AtReaders, Pulled
+from tl_circuits.circuits.tracing.difference import Difference
+from tl_circuits.circuits.tracing.written import FIRST_MLP
+from tl_circuits.core.graph import EMBED, LOGITS, Node, Path, Reader
 
 Steps = tuple[Reader, ...]
 BySequence = Float[Tensor, " sequence"]
@@ -26,137 +26,124 @@ BySequence = Float[Tensor, " sequence"]
 _EXTENSIONS_A_PATH = 3
 _SPARE_WORK, _MOST_SPARE_EXTENSIONS = 2**28, 1000  # A small model is searched further, as that costs little.
 _WORTH_EXTENDING = 0.01  # Of the smallest path kept. Paths can cancel, so one may exceed the total that it is part of.
-_FIRST_MLP = Mlp(0)
-
-
-def _of_reader(g: AtReaders, index: int) -> Pulled:
-    return {boundary: g_there[index] for boundary, g_there in g.items()}
-
-
-def _via_first_mlp(difference: Difference, g: Pulled) -> BySequence:
-    return by_sequence(difference.at_output(_FIRST_MLP, g) * difference.via_first_mlp)
 
 
 class _Ending(NamedTuple):
-    """The paths that leave `node` by these steps. In a heap, the largest comes first."""
+    """The paths that leave `node` by these steps."""
 
-    minus_size: float
-    tie_break: int
     node: Node
     steps: Steps
     g: Pulled
-
-
-class _Complete(NamedTuple):
-    """In a heap, the smallest comes first."""
-
-    size: float
-    tie_break: int
-    path: Path
-    effects: BySequence
+    size: float = 0.0
 
 
 class _Arrival(NamedTuple):
-    """`g` has been carried back along these steps. This is the effect that each source sends into them."""
+    """`g` has been carried back along these steps."""
 
     steps: Steps
     g: Pulled
-    effects: Float[Tensor, "sequence 1+source"]  # First `embed -> MLP0`, which is taken out of MLP0's own.
 
 
-class _Search:
-    def __init__(self, difference: Difference, n_kept: int) -> None:
-        self._difference, self._wiring, self._n_kept, self._serial = difference, difference.wiring, n_kept, count()
+class _Walk(ABC):
+    """Give `go_through` a piece's layers from the last to the first. Then `found` has each path's effects."""
+
+    def __init__(self) -> None:
         self._endings: list[_Ending] = []
-        self.complete: list[_Complete] = []
-        self._take_in(self._arrivals([Reader(LOGITS)], difference.at_logits, ()))
+        self.found: dict[Path, BySequence] = {}
 
-    def extend(self, most: int) -> int:
-        """One round: carries the largest endings back by a step. It gives how many were worth that."""
-        chosen: list[_Ending] = []
-        while len(chosen) < most and self._endings and -self._endings[0].minus_size >= self._least_worth_extending:
-            chosen.append(heapq.heappop(self._endings))
-        arrivals = []
-        for ending in chosen:
-            readers, g = self._difference.back_through(ending.node, ending.g)
-            arrivals += self._arrivals(readers, g, ending.steps)
-        if arrivals:
-            self._take_in(arrivals)
-        return len(chosen)
+    @abstractmethod
+    def _take_in(self, difference: Difference, arrivals: list[_Arrival]) -> None:
+        """Completes the paths that begin at the embedding, and opens endings for other sources."""
 
-    @property
-    def _least_worth_extending(self) -> float:
-        return _WORTH_EXTENDING * self.complete[0].size if len(self.complete) == self._n_kept else 0.0
+    def go_through(self, difference: Difference) -> None:
+        for _, at_one_depth in groupby(reversed(difference.nodes), key=difference.wiring.depth):
+            nodes = set(at_one_depth)
+            chosen = [ending for ending in self._endings if ending.node in nodes]
+            self._endings = [ending for ending in self._endings if ending.node not in nodes]
+            carried = difference.back_through([(ending.node, ending.g) for ending in chosen])
+            arrivals = _arrivals([Reader(LOGITS)], difference.at_logits(), ()) if LOGITS in nodes else []
+            for ending, (readers, g) in zip(chosen, carried, strict=True):
+                arrivals += _arrivals(readers, g, ending.steps)
+            if arrivals:
+                self._take_in(difference, arrivals)
 
-    def _follows_first_mlp(self, reader: Reader) -> bool:
-        return _FIRST_MLP in self._wiring.writer_index and self._wiring.feeds(_FIRST_MLP, reader.node)
 
-    def _arrivals(self, readers: list[Reader], g: AtReaders, later: Steps) -> list[_Arrival]:
-        effects = self._difference.effects(g, len(readers), self._wiring.n_writers_before(readers[0].node))
-        arrivals = []
-        for index, reader in enumerate(readers):
-            by_source, own_g = effects[:, index], _of_reader(g, index)
-            through_mlp = by_source.new_zeros(len(by_source))
-            if self._follows_first_mlp(reader):
-                through_mlp = _via_first_mlp(self._difference, own_g)
-                by_source[:, self._wiring.writer_index[_FIRST_MLP]] -= through_mlp
-            arrivals.append(_Arrival((reader, *later), own_g, torch.cat([through_mlp[:, None], by_source], 1)))
-        return arrivals
+def _arrivals(readers: list[Reader], g: AtReaders, later: Steps) -> list[_Arrival]:
+    return [_Arrival((reader, *later), {at: g[at][index] for at in g}) for index, reader in enumerate(readers)]
 
-    def _take_in(self, arrivals: list[_Arrival]) -> None:
-        """Completes the paths that begin at the embedding, and opens an ending for each other source."""
-        sizes = torch.cat([arrival.effects.mean(0).abs() for arrival in arrivals]).cpu()
-        counts = [arrival.effects.shape[1] for arrival in arrivals]
-        for (steps, g, effects), own_sizes in zip(arrivals, sizes.split(counts), strict=True):
-            through_mlp, from_embedding, *from_others = own_sizes.tolist()
-            if steps[0].node != _FIRST_MLP:  # Otherwise this path was completed a step ago, by the next lines.
-                self._complete(steps, from_embedding, effects[:, 1])
-            if self._follows_first_mlp(steps[0]):
-                self._complete((Reader(_FIRST_MLP), *steps), through_mlp, effects[:, 0])
-            least = self._least_worth_extending
-            for node, size in zip(self._wiring.writers[1:], from_others, strict=False):
-                if size > least:
-                    heapq.heappush(self._endings, _Ending(-size, next(self._serial), node, steps, g))
+
+def _side_by_side(arrivals: list[_Arrival]) -> AtReaders:
+    examples = {at: g_there for arrival in arrivals for at, g_there in arrival.g.items()}
+    return {
+        at: torch.stack([arrival.g[at] if at in arrival.g else torch.zeros_like(like) for arrival in arrivals])
+        for at, like in examples.items()
+    }
+
+
+class Search(_Walk):
+    """Searches long enough for `n_paths`, and keeps up to `n_kept` of those that it finds."""
+
+    def __init__(self, n_paths: int, n_kept: int) -> None:
+        super().__init__()
+        self._n_paths, self._n_kept, self._serial = n_paths, n_kept, count()
+        self._largest_endings: list[float] = []  # Their sizes, whether they are waiting or have been extended.
+        self._largest_paths: list[tuple[float, int, Path]] = []  # A heap, with the smallest first.
+
+    def _take_in(self, difference: Difference, arrivals: list[_Arrival]) -> None:
+        wiring, written, node = difference.wiring, difference.written, arrivals[0].steps[0].node
+        effects = difference.effects(_side_by_side(arrivals), len(arrivals), wiring.n_writers_before(node))
+        through_mlp = torch.zeros_like(effects[..., :1])
+        follows_first_mlp = FIRST_MLP in wiring.writer_index and wiring.feeds(FIRST_MLP, node)
+        if follows_first_mlp:  # That path is completed now, and is taken out of the MLP's own ending.
+            through_mlp = torch.stack([written.from_first_mlp(arrival.g) for arrival in arrivals], 1)[..., None]
+            effects[..., wiring.writer_index[FIRST_MLP]] -= through_mlp[..., 0]
+        sizes = torch.cat([through_mlp, effects], 2).mean(0).abs().cpu()
+
+        for index, (steps, _) in enumerate(arrivals):
+            if steps[0].node != FIRST_MLP:
+                self._complete(steps, float(sizes[index, 1]), effects[:, index, 0])
+            if follows_first_mlp:
+                self._complete((Reader(FIRST_MLP), *steps), float(sizes[index, 0]), through_mlp[:, index, 0])
+
+        of_endings = sizes[:, 2:]
+        least = self._least_worth_extending(of_endings, written.size)
+        self._endings = [ending for ending in self._endings if ending.size >= least]
+        for index, source in ((of_endings >= least) & (of_endings > 0)).nonzero().tolist():
+            (steps, g), size = arrivals[index], float(of_endings[index, source])
+            self._endings.append(_Ending(wiring.writers[1 + source], steps, g, size))
+
+    def _least_worth_extending(self, new_sizes: Tensor, work_of_one: int) -> float:
+        most = max(_EXTENSIONS_A_PATH * self._n_paths, min(_MOST_SPARE_EXTENSIONS, _SPARE_WORK // work_of_one))
+        candidates = new_sizes.flatten().topk(min(most, new_sizes.numel())).values.tolist()
+        self._largest_endings = heapq.nlargest(most, self._largest_endings + candidates)
+        by_endings = self._largest_endings[-1] if len(self._largest_endings) == most else 0.0
+        by_paths = self._largest_paths[0][0] if len(self._largest_paths) == self._n_kept else 0.0
+        return max(by_endings, _WORTH_EXTENDING * by_paths)
 
     def _complete(self, steps: Steps, size: float, effects: BySequence) -> None:
-        heapq.heappush(self.complete, _Complete(size, next(self._serial), Path(EMBED, steps), effects.clone()))
-        if len(self.complete) > self._n_kept:
-            heapq.heappop(self.complete)
+        path = Path(EMBED, steps)
+        self.found[path] = effects.clone()
+        heapq.heappush(self._largest_paths, (size, next(self._serial), path))
+        if len(self._largest_paths) > self._n_kept:
+            del self.found[heapq.heappop(self._largest_paths)[2]]
 
 
-def largest_paths(difference: Difference, n_paths: int, n_candidates: int) -> dict[Path, BySequence]:
-    """Searches long enough for `n_paths`, and gives up to `n_candidates` of those found, largest first."""
-    spare = min(_MOST_SPARE_EXTENSIONS, _SPARE_WORK // difference.written.numel())
-    extensions_left = max(_EXTENSIONS_A_PATH * n_paths, spare)
-    # A round must wait for the device, so there are only as many as the longest path needs.
-    n_rounds = len(set(map(difference.wiring.depth, difference.wiring.writers[1:])))
-    search = _Search(difference, n_candidates)
-    for rounds_left in range(n_rounds, 0, -1):
-        extensions_left -= search.extend(ceil(extensions_left / rounds_left))
-    return {found.path: found.effects for found in sorted(search.complete, reverse=True)}
+class Following(_Walk):
+    """Follows paths that were found on other rows. Those that end alike share the work of that ending."""
 
+    def __init__(self, paths: list[Path]) -> None:
+        super().__init__()
+        self._paths = paths
 
-def effects_of(difference: Difference, paths: list[Path]) -> dict[Path, BySequence]:
-    """The effects of paths that were found on other rows. Paths that end alike share the work of that ending."""
-    found = _follow_back(difference, _of_reader(difference.at_logits, 0), 1, paths)
-    return {path: found[path] for path in paths}
-
-
-def _follow_back(difference: Difference, g: Pulled, n_shared: int, paths: list[Path]) -> dict[Path, BySequence]:
-    """`g` has come back through the last `n_shared` steps, which these paths have in common."""
-    found = {}
-    by_step_before: dict[Node, dict[Reader, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for path in paths:
-        steps_left = path.steps[:-n_shared]
-        if not steps_left:
-            found[path] = difference.from_embedding(g)
-        elif steps_left == (Reader(_FIRST_MLP),):
-            found[path] = _via_first_mlp(difference, g)
-        else:
-            by_step_before[steps_left[-1].node][steps_left[-1]].append(path)
-
-    for node, by_reader in by_step_before.items():
-        readers, at_readers = difference.back_through(node, g)
-        for reader, sharing in by_reader.items():
-            found |= _follow_back(difference, _of_reader(at_readers, readers.index(reader)), n_shared + 1, sharing)
-    return found
+    def _take_in(self, difference: Difference, arrivals: list[_Arrival]) -> None:
+        for steps, g in arrivals:
+            sources: dict[Node, None] = {}
+            for path in (path for path in self._paths if path.steps[-len(steps) :] == steps):
+                steps_left = path.steps[: -len(steps)]
+                if not steps_left:
+                    self.found[path] = difference.written.from_embedding(g)
+                elif steps_left == (Reader(FIRST_MLP),):
+                    self.found[path] = difference.written.from_first_mlp(g)
+                else:
+                    sources[steps_left[-1].node] = None
+            self._endings += [_Ending(node, steps, g) for node in sources]

@@ -1,129 +1,137 @@
-"""The model's own pass over some pairs, in the paired mode, and the way back through it.
-
-The pass is divided at boundaries: the stream between layers, what each node writes, and each head's queries, keys,
-values and `z`. Autograd goes back from one boundary only as far as the next ones. That gives `g` at every boundary,
-and shows by which way it came. Across each such stretch, what goes in must come out.
-"""
+"""The model's own pass over some pairs, in the paired mode, and the way back through it."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
+from tl_circuits.circuits.tracing.boundaries import (
+    STREAMS,
+    Boundary,
+    Point,
+    allowing_for_scores,
+    by_sequence,
+    is_unequal,
+    size_of,
+)
 from tl_circuits.circuits.tracing.plan import Check, Plan, no_rule
+from tl_circuits.core.graph import Added, Mlp
 from tl_circuits.inputs.task import Piece
 from tl_circuits.model.forwards import replacing
-from tl_circuits.model.hooks import LOGITS, attached
+from tl_circuits.model.hooks import LOGITS, Finished, attached, hook_name, in_this_thread
 from tl_circuits.model.splices import splices
 from tl_circuits.passes.paired import Diverged, Operation, Paired
-from tl_circuits.passes.rules import Pair
-from tl_circuits.passes.runner import Runner
+from tl_circuits.passes.runner import Recording, Runner, as_before
 from tl_circuits.passes.wholes import taken_whole
 
-_TOLERANCE = 1e-4  # Of the size of the terms that are added up, in which float32 rounds by about a thousandth of this.
+_ENTRY = "the stream from the layers below"
 
 
-@dataclass(eq=False)
-class Point:
-    """An activation of the clean run, [sequence, seq, ...], with its twin."""
+@dataclass(frozen=True)
+class Stage:
+    """Some layers of a piece's pass. `before` has what the corrupt run and then the clean one gave up to there."""
 
-    value: Tensor
-    twin: Tensor
-    g: Tensor | None = None  # None if nothing that is measured depends on it.
-
-    @cached_property
-    def delta(self) -> Tensor:
-        return self.value.detach() - self.twin
-
-    def add(self, g: Tensor) -> None:
-        self.g = g if self.g is None else self.g + g
-
-
-@dataclass(eq=False)
-class Boundary(Point):
-    """What comes later was computed from `value`, which is a fresh start for autograd, and equals `computed`."""
-
-    role: str = ""
-    layer: int = -1
-    computed: Tensor | None = None
-    unfollowed: list[Operation] = field(default_factory=list)  # What lost the link to the input on the way here.
-    pulled: "Pulled" = field(default_factory=dict)  # Its own `g`, carried back.
-
-    def pull(self, g: Tensor, *, create_graph: bool = False) -> "Pulled":
-        """Any `g`, carried back from here to the boundaries that this one was computed from."""
-        if not self.pulled or self.computed is None:
-            return {}
-        inputs = [boundary.value for boundary in self.pulled]
-        found = torch.autograd.grad(self.computed, inputs, g, retain_graph=True, create_graph=create_graph)
-        return dict(zip(self.pulled, found, strict=True))
-
-
-Pulled = dict[Boundary, Tensor]
-
-
-def by_sequence(product: Tensor) -> Float[Tensor, " sequence"]:
-    return product.flatten(1).sum(1)
-
-
-def is_unequal(first: Tensor, second: Tensor, size: Tensor) -> Tensor:
-    return ~((first - second).abs() <= _TOLERANCE * size).all()
-
-
-def allowing_for_scores(size: Tensor, largest_score: Tensor | float) -> Tensor:
-    """A score's rounding becomes a relative error in the attention. Pythia's pass 100,000, and round by a hundredth."""
-    return size * (1 + largest_score * torch.finfo(size.dtype).eps / (10 * _TOLERANCE))
-
-
-def size_of(point: Point, g: Tensor) -> Float[Tensor, " sequence"]:
-    """Of the terms that make up an effect here, before any cancel."""
-    return ((point.value.detach().abs() + point.twin.abs()) * g).flatten(1).norm(dim=1)
+    runner: Runner
+    piece: Piece
+    layers: range
+    before: tuple[Recording, Recording]
 
 
 class PairedRun:
-    """Making one runs the model on both inputs. Only positions from `start` on are run, since the rest are alike.
+    """A stage, for both inputs. Only positions from `start` on are run, since the rest are alike.
 
     `watched` has the further hook points that were asked for. One that lies inside a whole has no `g`, and is left out.
     """
 
-    def __init__(self, plan: Plan, runner: Runner, piece: Piece, watched: Iterable[str], *, for_flows: bool) -> None:
-        self.plan, self.piece, self.start = plan, piece, runner.first_run(piece.opening)
+    def __init__(self, plan: Plan, stage: Stage) -> None:
+        self.plan, self.stage, self.piece = plan, stage, stage.piece
+        self.start = stage.runner.first_run(stage.piece.opening)
         self.boundaries: list[Boundary] = []
         self.at: dict[str, Boundary] = {}
         self.watched: dict[str, Point] = {}
-        self.gathered: dict[int, tuple[Point, Tensor, Pair]] = {}  # Each layer's `z` before any hook, and its softmax.
+        self.gathered: dict[
+            int, tuple[Point, Tensor, Tensor]
+        ] = {}  # Each layer's `z` before any hook, and its softmax.
+        self.after: list[Recording] = []  # For the next stage.
         self.checks: list[Check] = []
         self.paired = Paired(on_lookup=self._on_lookup)
         self._n_suspects_placed = 0
 
-        hooks = [(hook, partial(self._divide, hook, *role)) for hook, role in plan.boundaries.items()]
+    def run(self, watched: Iterable[str] = (), flows_of: Iterable[int] = (), *, only_values: bool = False) -> None:
+        """With `only_values` it is quicker, but there is no way back."""
+        plan, layers, model = self.plan, self.stage.layers, self.plan.view.model
+        boundaries = {hook: place for hook, place in plan.boundaries.items() if max(place[1], 0) in layers}
+        hooks = [(hook, partial(self._divide, hook, *place)) for hook, place in boundaries.items()]
         hooks += [(name, partial(self._watch, name)) for name in watched]
-        at_z = [(hook, layer) for hook, (role, layer) in plan.boundaries.items() if role == "z" and for_flows]
-        earliest = [(hook, partial(self._watch_gathering, layer)) for hook, layer in at_z]
-        opening = runner.opening(piece)
+        earliest = [
+            (hook_name("z", layer), partial(self._watch_gathering, layer)) for layer in flows_of if layer in layers
+        ]
+        self.paired.keeps_softmax = bool(earliest)
+        if layers.start:
+            entry = partial(self._divide, _ENTRY, "resid_post", layers.start - 1)
+            earliest.append((hook_name("resid_pre", layers.start), entry))
         try:
             with ExitStack() as stack:
-                stack.enter_context(taken_whole(self.paired, plan.wholes))
+                stack.enter_context(taken_whole(self.paired, {} if only_values else plan.wholes))
                 stack.enter_context(attached(plan.view.points, earliest, first=True))
-                for splice in splices(plan.view.model):  # An autoencoder's error term is computed without autograd.
+                for splice in splices(model):  # An autoencoder's error term is computed without autograd.
                     stack.enter_context(replacing(splice, partial(self.paired.despite_no_grad, splice.forward)))
-                for tokens in (piece.corrupt, piece.clean):
-                    with self.paired.run():
-                        logits = runner.logits(piece, tokens, hooks, earlier=opening, start=self.start)
-                        self._divide(LOGITS, LOGITS, plan.view.heads.n_layers, logits.flatten(0, 1))
+                if layers.stop < len(model.blocks):
+                    stack.callback(
+                        model.blocks[layers.stop - 1].register_forward_hook(in_this_thread(self._stop)).remove
+                    )
+                for tokens, earlier in zip((self.piece.corrupt, self.piece.clean), self.stage.before, strict=True):
+                    with self.paired.run(only_values=only_values), suppress(Finished):
+                        logits = self.stage.runner.logits(
+                            self.piece, tokens, hooks, earlier=earlier, layer=layers.start, start=self.start
+                        )
+                        self._divide(LOGITS, LOGITS, layers.stop, logits.flatten(0, 1))
+            self._note_writers()
         except Diverged as error:
+            self.boundaries.clear()
             self._blame(error.operation, torch.ones((), dtype=torch.bool, device=plan.view.device))
         for suspect in self.paired.suspects:
             if suspect.fails is not None:
                 self._blame(suspect, suspect.fails, first=True)
 
+    def _stop(self, block: nn.Module, args: Any, output: Any) -> None:
+        with self.paired.paused():
+            output = as_before(output, len(self.piece.clean), self.piece.width - self.start)
+        self.after.append(replace(self.stage.before[0], outputs={self.stage.layers.stop - 1: output}))
+        raise Finished
+
+    def _note_writers(self) -> None:
+        wiring, since_last_stream = self.plan.wiring, list[Boundary]()
+        for boundary in self.boundaries:
+            if boundary.role == "written":
+                layer = self.plan.view.reading.layers[boundary.layer]
+                is_mixer = boundary is self.at.get(str(layer.mixer_out))
+                first = wiring.writer_index[layer.nodes[0] if is_mixer else Mlp(layer.index)]
+                boundary.writers = slice(first, first + (max(layer.n_heads, 1) if is_mixer else 1))
+                since_last_stream.append(boundary)
+            elif boundary.role in STREAMS:
+                node = Added(boundary.layer, boundary.role)
+                boundary.writers = slice(0, wiring.n_writers_before(node) + (node in wiring.writer_index))
+                boundary.summands, since_last_stream = since_last_stream, [boundary]
+
+    def release(self) -> None:
+        """Frees its memory now. Left to itself, it would wait for the garbage collector."""
+        for boundary in self.boundaries:
+            boundary.release()
+        vars(self.paired).clear()
+        vars(self).clear()
+
+    @property
+    def entry(self) -> Boundary | None:
+        return self.at.get(_ENTRY)
+
     @property
     def is_complete(self) -> bool:
-        return LOGITS in self.at
+        return bool(self.boundaries)
 
     def _blame(self, operation: Operation, fails: Tensor, *, first: bool = False) -> None:
         check = Check(fails, partial(self.plan.take_whole, operation), no_rule(operation.name, operation.modules))
@@ -143,7 +151,7 @@ class PairedRun:
                 suspects = self.paired.suspects[self._n_suspects_placed :]
                 self._n_suspects_placed += len(suspects)
                 unfollowed = [suspect for suspect in suspects if suspect.fails is None]
-                self.at[name] = Boundary(value, twin, None, role, layer, computed, unfollowed)
+                self.at[name] = Boundary(value, twin, None, role, layer, computed, unfollowed, list(self.boundaries))
                 self.boundaries.append(self.at[name])
             return value.clone()  # The model may change it in place.
 
@@ -165,12 +173,13 @@ class PairedRun:
         self.paired.latest_softmax = None
         return z
 
-    def go_back(self, g_logits: Tensor) -> None:
-        self.at[LOGITS].add(g_logits)
-        for place, boundary in reversed(list(enumerate(self.boundaries))):
+    def go_back(self, g_last: Tensor) -> None:
+        """From `g` at the logits, or at the stream after this stage."""
+        self.boundaries[-1].add(g_last.to(self.boundaries[-1].twin))
+        for boundary in reversed(self.boundaries):
             assert boundary.computed is not None
             if boundary.g is not None and boundary.computed.requires_grad:
-                points: list[Point] = [*self.boundaries[:place], *self.watched.values()]
+                points: list[Point] = [*boundary.earlier, *self.watched.values()]
                 inputs = [point.value for point in points]
                 found = torch.autograd.grad(boundary.computed, inputs, boundary.g, retain_graph=True, allow_unused=True)
                 for point, g in zip(points, found, strict=True):
@@ -178,7 +187,7 @@ class PairedRun:
                         point.add(g)
                     if g is not None and isinstance(point, Boundary):
                         boundary.pulled[point] = g
-        first_stream = next(place for place, known in enumerate(self.boundaries) if known.role == "resid_pre")
+        first_stream = next(place for place, known in enumerate(self.boundaries) if known.role in STREAMS)
         for boundary in self.boundaries[first_stream + 1 :]:
             if boundary.g is not None and boundary.role != "lookup":
                 self._check_stretch(boundary, boundary.g)
@@ -187,8 +196,8 @@ class PairedRun:
         came_out, size = by_sequence(boundary.delta * g), size_of(boundary, g)
         went_in = torch.zeros_like(came_out)
         for source, g_source in boundary.pulled.items():
-            went_in += by_sequence(source.delta * g_source)
-            size += size_of(source, g_source)
+            went_in += by_sequence(source.delta * g_source).to(went_in)
+            size += size_of(source, g_source).to(size)
         if boundary.role == "z":
             size = allowing_for_scores(size, self.paired.largest_score)
         fails = is_unequal(went_in, came_out, size)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
+from tl_circuits.core.devices import read_flags
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import Added
 from tl_circuits.core.wiring import Wiring
@@ -15,6 +15,11 @@ from tl_circuits.model.library import is_bridge, unwrap
 from tl_circuits.model.parts.mlp import known_activation
 from tl_circuits.model.view import View
 from tl_circuits.passes.paired import Operation
+from tl_circuits.passes.runner import working_skips
+
+
+class StartAgain(Exception):
+    """The plan has changed."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +43,12 @@ def no_rule(name: str, modules: list[nn.Module]) -> str:
 
 class Plan:
     def __init__(self, view: View) -> None:
-        self.view, self.wiring = view, view.wiring
+        self.view, self.wiring = view.local, view.wiring
         self.wholes: dict[nn.Module, Callable[[Tensor], Tensor] | str] = {}
         self._mlps = [unwrap(view.model.blocks[layer.index].mlp) for layer in view.reading.layers if layer.has_mlp]
         self.boundaries = self._boundaries()
+        self.is_on_one_device = len({weight.device for weight in view.model.parameters() if not weight.is_meta}) == 1
+        self.may_run_by_layer = "layers" in working_skips(view)
         # Heads are split among their readers by their weights, or where those can't be trusted, one by one by autograd.
         self.read_heads = {layer for layer in view.reading.read_heads if not self._heads_have_hooks(layer)}
         for layer in view.reading.layers:
@@ -82,6 +89,10 @@ class Plan:
         self.wiring = before.with_nodes([node])
         return self.wiring != before
 
+    def keep_layers_together(self) -> bool:
+        could_part, self.may_run_by_layer = self.may_run_by_layer, False
+        return could_part
+
     def distrust_weights(self, layer: int) -> bool:
         was_trusted = layer in self.read_heads
         self.read_heads.discard(layer)
@@ -101,10 +112,11 @@ class Plan:
         self.wholes[module] = operation.name
         return True
 
-    def learns_from(self, checks: list[Check]) -> bool:
-        """Whether any check failed, and the plan was amended. A failure that nothing can mend is refused."""
-        verdicts = torch.stack([check.fails for check in checks]).tolist() if checks else []
+    def learn_from(self, checks: list[Check]) -> None:
+        """If any check failed, this amends the plan and starts again. A failure that nothing can mend is refused."""
+        verdicts = read_flags([check.fails for check in checks])
         failed = [check for check, fails in zip(checks, verdicts, strict=True) if fails]
         if failed and not any([check.amend() for check in failed]):  # noqa: C419 - every one is tried.
             raise CircuitsError(failed[0].refusal)
-        return bool(failed)
+        if failed:
+            raise StartAgain

@@ -49,10 +49,9 @@ def _table(totals: Totals, name: str, labels: dict[str, Any], k: int | None = No
 
 
 def _neurons(totals: Totals) -> NeuronEffects:
-    piece, activations = totals.sample
     labels: dict[str, list[Any]] = {"name": [], "layer": [], "node": [], "neuron": []}
-    for layer, values in activations.items():
-        width = values.shape[-1]
+    for layer, firing in sorted(totals.firings.items()):
+        width = firing.values.shape[-1]
         labels["name"] += [f"L{layer}N{number}" for number in range(width)]
         labels["layer"] += [layer] * width
         labels["node"] += [str(Mlp(layer))] * width
@@ -60,9 +59,9 @@ def _neurons(totals: Totals) -> NeuronEffects:
     fields = _table(totals, "neurons", labels)
     largest = fields["rows"].head(_NEURONS_DESCRIBED)
     neurons = list(map(Neuron, largest["layer"], largest["neuron"]))
-    for column, texts in described(totals.task.view, neurons, piece, activations).items():
+    for column, texts in described(totals.task.view, neurons, totals.firings).items():
         fields["rows"][column] = texts + [""] * (len(labels["name"]) - len(texts))
-    notes = () if activations else ("This model has no MLPs whose neurons can be told apart.",)
+    notes = () if totals.firings else ("This model has no MLPs whose neurons can be told apart.",)
     return NeuronEffects(
         title="Effect of each neuron", notes=notes, **fields | _common_fields(totals.task, "{name}", "neuron")
     )
@@ -207,4 +206,7 @@ def trace(
     hooks = [hook for name in ([at] if isinstance(at, str) else at) for hook in hook_names(view, name)]
     task = Task.of(view, clean, corrupt, target, versus, metric, seed, spans=spans)
     by_position = by_position or spans is not None
-    return _graph(Totals(task, by_position=by_position, n_paths=n_paths if has_stream(task) else 0, at=hooks))
+    flows_of = view.wiring.nodes(None) if by_position else []
+    return _graph(
+        Totals(task, by_position=by_position, flows_of=flows_of, n_paths=n_paths if has_stream(task) else 0, at=hooks)
+    )

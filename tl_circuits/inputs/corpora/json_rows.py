@@ -11,8 +11,9 @@ from typing import IO, Any
 import ijson
 
 from tl_circuits.core.corpus import File
-from tl_circuits.core.devices import CPU, check_fits
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, first_line
+from tl_circuits.core.memory import check_fits
 from tl_circuits.inputs.corpora.cells import numbered
 from tl_circuits.inputs.corpora.columns import Rows, named_column
 from tl_circuits.inputs.corpora.formats import open_text

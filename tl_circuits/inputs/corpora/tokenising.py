@@ -6,8 +6,9 @@ from itertools import islice
 from typing import Any
 
 from tl_circuits.core.corpus import Source
-from tl_circuits.core.devices import CPU, check_fits
+from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, check_count
+from tl_circuits.core.memory import check_fits
 from tl_circuits.core.progress import progress
 from tl_circuits.inputs.corpora.cells import Text, Tokens
 from tl_circuits.inputs.corpora.documents import Documents

@@ -159,7 +159,10 @@ class Adapter(ABC):
     def _output_norm(self, layer: int, name: str) -> Norm:
         norm = self.norm(getattr(self.model.blocks[layer], name, None))
         multiplier = self.output_multiplier()
-        return norm if multiplier == 1 else norm.times(multiplier, like=self.take(self.model.W_E[0]))
+        if multiplier == 1:
+            return norm
+        any_weight = self.take(next(self.model.blocks[layer].parameters()))
+        return norm.times(multiplier, like=any_weight.new_ones(self.cfg.d_model))
 
     def _projection(self, attention: Any, kind: str, norm: Norm) -> Projection:
         weight = self.take_optional(stored_weight(attention, f"W_{kind}"))

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_circuits.core.devices import tiles, vocabulary_tiles
+from tl_circuits.core.memory import tiles, vocabulary_tiles
 from tl_circuits.core.statistics import token_losses
 from tl_circuits.model.parts.norms import Norm, Stream, soft_capped
 
