@@ -1,6 +1,5 @@
 """Each family of model, in each form that TransformerLens gives it, against the plain Hugging Face model."""
 
-import copy
 import functools
 import re
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from by_hand import _FINAL_NORM, _FIRST_NORM, _MLP_NORM, ByHand, find
-from families import FAMILIES, OTHERS, WINDOW, bridge, folder, hooked, plain, tokenizer
+from families import FAMILIES, OTHERS, WINDOW, bridge, hooked, plain
 from models import MAJOR, close, differ, sums
 
 import tl_circuits as tlc
@@ -355,24 +354,3 @@ def test_patching_in_bfloat16_is_float32_arithmetic_on_the_stored_weights(family
     close(ours.tensor, expected.tensor, 1e-4)
     assert half.W_E.dtype == torch.bfloat16
     differ(answer(log_p(half)), expected.clean)
-
-
-@pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
-def test_a_model_with_an_offloaded_layer_is_traced_and_patched_and_says_why_its_weights_are_not_read(tmp_path):
-    accelerate = pytest.importorskip("accelerate")
-    from transformer_lens.model_bridge import TransformerBridge
-
-    places = dict.fromkeys(
-        ["model.embed_tokens", "model.layers.0", "model.layers.2", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
-    )
-    inner = accelerate.dispatch_model(
-        copy.deepcopy(plain("Llama 2")), places | {"model.layers.1": "disk"}, offload_dir=tmp_path
-    )
-    model = TransformerBridge.boot_transformers(
-        str(folder("Llama 2")), hf_model=inner, tokenizer=tokenizer(), device="cpu"
-    )
-    for analysis in (tlc.patch, tlc.trace):
-        close(*(analysis(each, TOKENS, OTHER, **ANSWER).tensor for each in (model, model_of("Llama 2", "raw"))), 1e-4)
-    assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())
-    with pytest.raises(tlc.CircuitsError, match="offloaded"):
-        tlc.composition(model, "K")

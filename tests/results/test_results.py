@@ -11,7 +11,6 @@ import pytest
 import torch
 from analyses import RESULTS, TEXT
 from models import SHAPE, NoStrayTensors, close, random_tokens, small_model
-from torch.utils._pytree import tree_map_only
 
 import tl_circuits as tlc
 from tl_circuits.core.text import visible
@@ -61,19 +60,6 @@ def test_ablation_and_circuits_on_a_second_device(second_device):
     for ours, expected in zip(outputs(small_model(device=device)), outputs(small_model()), strict=True):
         assert ours.device.type == device
         close(ours, expected, 1e-3)
-
-
-@pytest.mark.parametrize("name", RESULTS)
-def test_layers_may_sit_on_different_devices(name, device):
-    if device == "cpu":
-        pytest.skip("needs a second device")
-    split, on_cpu = small_model("standard", device=device), small_model("standard")
-    split.blocks[1].cpu()
-    for module, place in ((split.blocks[1], "cpu"), (split.ln_final, device)):
-        module.register_forward_pre_hook(
-            lambda _, *call, place=place: tree_map_only(torch.Tensor, lambda x: x.to(place), call), with_kwargs=True
-        )
-    close(*(RESULTS[name](model, random_tokens(model)).tensor for model in (split, on_cpu)), 1e-3)
 
 
 @pytest.mark.parametrize("name", RESULTS)

@@ -1,6 +1,6 @@
 """The `code` recipe: induction heads from text alone, on text that every user already has.
 
-Source code repeats its own names, so looking back for them pays from the start. docs/training.md has the rest.
+Source code repeats its own names, so looking back for them pays from the start. docs/model-card.md has the rest.
 """
 
 import hashlib
