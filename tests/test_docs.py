@@ -1,8 +1,16 @@
-"""The README, the manual and the notebooks are run, not just read."""
+"""The README, the manual and the notebooks are run, not just read.
+
+In an example, `print(...)  # -> text` claims that the line prints that text. A figure with a decimal point may be out
+by one in its last place, which allows for rounding and for other CPUs and versions. Everything else must match exactly.
+"""
 
 import inspect
 import json
 import re
+import sys
+from collections import defaultdict
+from decimal import Decimal
+from io import StringIO
 from pathlib import Path
 
 import pytest
@@ -12,48 +20,122 @@ import tl_circuits as tlc
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PUBLISHED_EXAMPLE = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)  # These download GPT-2.
+BUNDLED, PUBLISHED = "python", "py"  # The language of a block says whether it downloads GPT-2.
+CLAIM = re.compile(r"#\s*->(.*)")
+FIGURE = re.compile(r"(-?\d+\.\d+(?:e[-+]\d+)?)")
 
 
-def pages_with(example):
-    return [page for page in PAGES if example.search(page.read_text("utf-8"))]
+def examples(text, language):
+    """The page with every other line blank, so that a traceback has the page's own line numbers."""
+    lines, is_example = [], False
+    for line in text.splitlines():
+        is_fence = line.startswith("```")
+        lines.append(line if is_example and not is_fence else "")
+        if is_fence:
+            is_example = line == f"```{language}"
+    return "\n".join(lines)
 
 
-@pytest.mark.parametrize("page", pages_with(EXAMPLE), ids=lambda p: p.name)
-def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
+def pages_with(language):
+    return [page for page in PAGES if examples(page.read_text("utf-8"), language).strip()]
+
+
+def bears_out(printed, claim):
+    found, claimed = (FIGURE.split(" ".join(text.split())) for text in (printed, claim))
+    return found[::2] == claimed[::2] and all(
+        abs(float(value) - float(figure)) <= 10 ** Decimal(figure).as_tuple().exponent
+        for value, figure in zip(found[1::2], claimed[1::2], strict=True)
+    )
+
+
+def false_claims(code, name="example", **given):
+    """Run the code, and describe each claim that its line does not bear out."""
+    printed = defaultdict(StringIO)
+
+    def record(*values, **options):
+        print(*values, **options, file=printed[sys._getframe(1).f_lineno])
+
+    exec(compile(code, name, "exec"), {"print": record, **given})
+    claims = {number: found[1] for number, line in enumerate(code.splitlines(), 1) if (found := CLAIM.search(line))}
+    return [
+        f"{name}:{number} claims {claim.strip()!r}, and prints {printed[number].getvalue().strip()!r}"
+        for number, claim in claims.items()
+        if not bears_out(printed[number].getvalue(), claim)
+    ]
+
+
+def check_examples(page, language, **given):
+    false = false_claims(examples(page.read_text("utf-8"), language), str(page), **given)
+    assert not false, "\n".join(false)
+
+
+@pytest.mark.parametrize("page", pages_with(BUNDLED), ids=lambda p: p.name)
+def test_each_pages_examples_print_what_they_claim(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(EXAMPLE.findall(page.read_text("utf-8"))), names)
-    assert names["tlc"] is tlc
+    check_examples(page, BUNDLED)
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("page", pages_with(PUBLISHED_EXAMPLE), ids=lambda p: p.name)
-def test_the_code_for_a_published_model_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", pages_with(PUBLISHED), ids=lambda p: p.name)
+def test_the_examples_on_a_published_model_print_what_they_claim(page, tmp_path, monkeypatch):
     skip_if_offline("gpt2")
     monkeypatch.chdir(tmp_path)
-    names = {"tlc": tlc}
-    exec("\n".join(PUBLISHED_EXAMPLE.findall(page.read_text("utf-8"))), names)
-    assert names["gpt2"].cfg.n_layers == 12
+    check_examples(page, PUBLISHED, tlc=tlc)  # These follow the page's own import.
+
+
+@pytest.mark.parametrize(
+    ("code", "is_true"),
+    [
+        ('print("L1H3", 0.734, 12)  # -> L1H3 0.73 12', True),
+        ('print("L1H3", 0.734, 12)  # -> L1H2 0.73 12', False),
+        ('print("L1H3", 0.734, 12)  # -> L1H3 0.75 12', False),
+        ('print("L1H3", 0.734, 12)  # -> L1H3 -0.73 12', False),
+        ('print("L1H3", 0.734, 12)  # -> L1H3 0.73 13', False),
+        ('print("L1H3", 0.734, 12)  # -> L1H3 0.73', False),
+        ("print(-2.5e-05)  # -> 0.0", True),
+        ('print(float("nan"))  # -> 0.0', False),
+        ("print(1)\nvalue = 1  # -> 1", False),
+        ("if False:\n    print(1)  # -> 1", False),
+    ],
+)
+def test_only_a_true_claim_passes(code, is_true):
+    assert (not false_claims(code)) == is_true
+
+
+def test_a_false_claim_on_a_real_page_fails(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = tmp_path / "README.md"
+    page.write_text((ROOT / "README.md").read_text("utf-8").replace("[L1H3]", "[L1H2]"), "utf-8")
+    with pytest.raises(AssertionError, match=r"claims .*L1H2.*prints .*L1H3"):
+        check_examples(page, BUNDLED)
 
 
 def test_the_api_page_has_every_public_name_and_option():
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
     for name in tlc.__all__:
         value = getattr(tlc, name)
-        assert f"`{name}" in page and (value.__doc__ or name == "Figure")  # That one is plotly's own class.
-        if inspect.isfunction(value):
-            documented = re.search(rf"^\| `{name}\((.*?)\)`", page, re.MULTILINE)[1]
-            assert re.findall(r"(?:^|, )\**(\w+)", documented) == list(inspect.signature(value).parameters)
+        assert re.search(rf"`{name}[`(]", page), name
+        assert value.__doc__ or name == "Figure"  # That one is plotly's own class.
+    rows = dict(re.findall(r"^\| `(\w+)\((.*?)\)`", page, re.MULTILINE))
+    documented = {name: re.findall(r"(?:^|, )\**(\w+)", options) for name, options in rows.items()}
+    functions = [name for name in tlc.__all__ if inspect.isfunction(getattr(tlc, name))]
+    assert documented == {name: list(inspect.signature(getattr(tlc, name)).parameters) for name in functions}
 
 
-def test_links_and_named_tests_exist():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_and_named_tests_exist(page):
+    text = page.read_text("utf-8")
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/*.py"))
-    for page in PAGES:
-        text = page.read_text("utf-8")
-        assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!https?:)([^)#]+)", text)), page
-        assert all(f"def {name}(" in tests for name in re.findall(r"`(test_\w+)`", text)), page
+    assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []
 
 
 @pytest.mark.slow

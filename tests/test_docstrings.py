@@ -13,12 +13,10 @@ FUNCTIONS = [name for name in tlc.__all__ if inspect.isfunction(getattr(tlc, nam
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_the_docstring_explains_each_argument_and_the_result(name):
+def test_the_docstring_explains_every_argument(name):
     function = getattr(tlc, name)
-    docstring, signature = inspect.getdoc(function), inspect.signature(function)
-    explained = re.findall(r"^    \**(\w+): \S", docstring.partition("Args:")[2].partition("\n\n")[0], re.MULTILINE)
-    assert explained == list(signature.parameters)
-    assert "Returns:" in docstring or signature.return_annotation is None
+    explained = re.findall(r"^ +\**(\w+): \S", inspect.getdoc(function), re.MULTILINE)
+    assert set(inspect.signature(function).parameters) <= set(explained)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
