@@ -1,6 +1,7 @@
-"""Run the CUDA tests and benchmarks in under eight minutes, with no network, and write their table.
+"""Run the CUDA benchmarks and then the CUDA tests, in under eight minutes, with no network, and write their table.
 
-Each of the two runs in a process of its own, which is stopped when its time is up. The table has whatever had finished.
+Each runs in a process of its own, which is stopped when its time is up. The table is rewritten as each row ends.
+It uses this checkout, and needs only the package's dependencies. Without pytest, the tests are left out.
 """
 
 import argparse
@@ -9,9 +10,12 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -19,35 +23,40 @@ import torch
 
 HERE = Path(__file__).parent
 SECONDS = 450  # For the two processes. The rest of the eight minutes is for starting this one and stopping those.
-TESTS_SHARE = 0.4  # The benchmarks also get any of this that the tests don't use.
+BENCHMARKS_SHARE = 0.7  # The tests also get any of this that the benchmarks don't use.
 COLUMNS = ("ours", "peer", "speed-up", "note")
 
 
 @dataclass(frozen=True)
 class Outcome:
     lines: list[str]
-    code: int | None  # None if it ran out of time.
+    code: int | None  # None if it has not ended by itself.
 
     @property
     def summary(self) -> str:
         if self.code is None:
-            return "stopped at the time limit"
+            return "not finished"
         return self.lines[-1] if self.lines else f"exited with {self.code}"
 
 
-def run(command: list[str], seconds: float, log: Path) -> Outcome:
-    """Run a command offline, for this long at most."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "PYTHONUNBUFFERED": "1"}
+def run(command: list[str], seconds: float, log: Path, show: Callable[[Outcome], object]) -> Outcome:
+    """Run a command offline, for this long at most. `show` is given its output so far, every second."""
+    search_path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    settings = {"PYTHONPATH": search_path, "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "PYTHONUNBUFFERED": "1"}
+    deadline = time.monotonic() + seconds
     with log.open("wb") as file:
-        process = subprocess.Popen(command, cwd=HERE.parent, env=environment, stdout=file, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(command, cwd=HERE.parent, env=os.environ | settings, stdout=file, stderr=file)
     try:
-        code = process.wait(seconds)
-    except subprocess.TimeoutExpired:
-        code = None
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            outcome = Outcome(log.read_text("utf-8", errors="replace").splitlines(), process.returncode)
+            show(outcome)
+            if outcome.code is not None or time.monotonic() > deadline:
+                return outcome
     finally:
         if process.poll() is None:
             _stop(process)
-    return Outcome(log.read_text("utf-8", errors="replace").splitlines(), code)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -59,14 +68,14 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         process.wait(5)
 
 
-def table(machine: str, tests: Outcome, benchmarks: Outcome) -> str:
+def table(machine: str, benchmarks: Outcome, tests: Outcome) -> str:
     rows = [json.loads(line) for line in benchmarks.lines if line.startswith('{"call"') and line.endswith("}")]
     lines = [
         f"{machine}, torch {torch.__version__}, TransformerLens {version('transformer-lens')}, random weights.",
         "",
-        f"Tests: {tests.summary}",
-        "",
         f"Benchmarks: {benchmarks.summary}",
+        "",
+        f"Tests: {tests.summary}",
         "",
         "| Call | Ours | Peer's | Speed-up | Note |",
         "|---|---|---|---|---|",
@@ -90,7 +99,7 @@ def main() -> int:
     if output.is_dir() or not output.parent.is_dir():
         parser.error(f"Cannot write {output}. Name a file in a folder that exists.")
 
-    pytest = [sys.executable, "-m", "pytest", "-q", "-n", "0"]
+    pytest = [sys.executable, "-m", "pytest", "-q", *(["-n", "0"] if find_spec("xdist") else [])]
     cases = [sys.executable, str(HERE / "gpu_cases.py")]
     if options.rehearse:
         machine = "A rehearsal on the CPU at tiny sizes, whose figures mean nothing"
@@ -101,10 +110,15 @@ def main() -> int:
         pytest += ["-m", "gpu and not download"]
         cases += ["cuda", "full"]
 
+    def write(benchmarks: Outcome, tests: Outcome) -> None:
+        output.write_text(table(machine, benchmarks, tests), encoding="utf-8")
+
     deadline = time.monotonic() + SECONDS
-    tests = run(pytest, SECONDS * TESTS_SHARE, output.with_suffix(".tests.log"))
-    benchmarks = run(cases, deadline - time.monotonic(), output.with_suffix(".benchmarks.log"))
-    output.write_text(table(machine, tests, benchmarks), encoding="utf-8")
+    tests = Outcome(["not run" if find_spec("pytest") else "not run, since pytest is not installed"], 0)
+    log = output.with_suffix(".benchmarks.log")
+    benchmarks = run(cases, SECONDS * BENCHMARKS_SHARE, log, partial(write, tests=tests))
+    if find_spec("pytest"):
+        tests = run(pytest, deadline - time.monotonic(), output.with_suffix(".tests.log"), partial(write, benchmarks))
     print(output.read_text("utf-8"))
     return 0 if tests.code == benchmarks.code == 0 else 1
 

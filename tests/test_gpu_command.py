@@ -28,21 +28,35 @@ def test_it_refuses_without_a_gpu(monkeypatch, capsys, tmp_path):
     assert "no CUDA GPU" in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
-def test_a_process_that_runs_on_is_stopped_and_its_rows_are_kept(tmp_path):
+def test_a_process_that_runs_on_is_stopped_and_its_rows_are_shown_meanwhile(tmp_path):
     script = """import os, time; print(os.getpid()); print('{"call": "first", "ours": "1 s"}'); time.sleep(600)"""
-    outcome = gpu.run([sys.executable, "-S", "-c", script], 2, tmp_path / "log")
-    assert outcome.code is None and not psutil.pid_exists(int(outcome.lines[0]))
-    table = gpu.table("A machine", gpu.Outcome(["3 passed"], 0), outcome)
-    assert "Tests: 3 passed" in table and "stopped at the time limit" in table and "| first | 1 s |" in table
+    was_running = []
+
+    def show(so_far):
+        was_running.append(len(so_far.lines) == 2 and psutil.pid_exists(int(so_far.lines[0])))
+
+    outcome = gpu.run([sys.executable, "-S", "-c", script], 2, tmp_path / "log", show)
+    assert outcome.code is None and any(was_running) and not psutil.pid_exists(int(outcome.lines[0]))
+    table = gpu.table("A machine", outcome, gpu.Outcome(["3 passed"], 0))
+    assert "Tests: 3 passed" in table and "not finished" in table and "| first | 1 s |" in table
+
+
+def test_its_processes_find_the_checkout_with_nothing_installed(monkeypatch, tmp_path):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    script = tmp_path / "where.py"
+    script.write_text("from importlib.util import find_spec; print(find_spec('tl_circuits').origin)")
+    outcome = gpu.run([sys.executable, "-S", str(script)], 60, tmp_path / "log", print)
+    assert outcome.lines == [str(gpu.HERE.parent / "tl_circuits" / "__init__.py")]
 
 
 @needs_version_4
 def test_the_two_processes_share_one_limit(monkeypatch, tmp_path):
     allowed = []
 
-    def use_all_the_time(command, seconds, log):
+    def use_all_the_time(command, seconds, log, show):
         allowed.append(seconds)
-        return gpu.Outcome([], None)
+        show(outcome := gpu.Outcome([], None))
+        return outcome
 
     monkeypatch.setattr(gpu, "run", use_all_the_time)
     monkeypatch.setattr(gpu, "time", type("Clock", (), {"monotonic": lambda: sum(allowed)}))
@@ -58,4 +72,5 @@ def test_a_rehearsal_writes_every_row(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["gpu.py", "--rehearse", "-o", str(tmp_path / "table.md")])
     code, table = gpu.main(), (tmp_path / "table.md").read_text("utf-8")
     assert code == 0 and " passed" in table and "failed" not in table
-    assert all(f"| `{name}` | " in table for name in gpu_cases.NAMES) and "x to " in table
+    assert all(table.count(f"| `{name}`, ") >= 3 for name in gpu_cases.names(gpu_cases.InHalfPrecision))
+    assert all(f"| `{name}`, native" in table for name in gpu_cases.names(gpu_cases.InFloat32)) and "x to " in table

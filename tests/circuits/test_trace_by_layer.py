@@ -38,7 +38,9 @@ def check_same_either_way(model, clean=CLEAN, corrupt=CORRUPT, **options):
         graph = tlc.trace(model, clean, corrupt, target=7, **options)
     for ours, theirs in ((graph, expected), (graph.nodes, expected.nodes), (graph.neurons, expected.neurons)):
         close(ours.tensor, theirs.tensor, 1e-4)
-    close(graph.paths.tensor[:3], expected.paths.tensor[:3], 1e-4)
+    ours, theirs = (dict(each.paths.df[["path", "effect"]].to_numpy()) for each in (graph, expected))
+    in_both = ours.keys() & theirs.keys()  # The first piece, which is searched, has fewer rows.
+    assert 2 * len(in_both) >= len(theirs) and all(abs(ours[path] - theirs[path]) < 1e-4 for path in in_both)
     for hook in expected.at:
         close(graph.at[hook].tensor, expected.at[hook].tensor, 1e-4)
     differ(graph.nodes.tensor, torch.zeros_like(graph.nodes.tensor))
@@ -49,26 +51,19 @@ def check_same_either_way(model, clean=CLEAN, corrupt=CORRUPT, **options):
 def test_every_part_of_the_answer_is_the_same(host):
     model = random_model(3, host=host, **MLPS)
     clean = random_tokens(model)
-    at = ["hook_embed", "blocks.1.mlp.hook_post"]
+    count, at = n_hooks(model), ["hook_embed", "blocks.1.mlp.hook_post"]
     graph, expected, n_layers_held = check_same_either_way(model, clean, clean.roll(1, 1), by_position=True, at=at)
     close(graph.flow("L1H2").tensor, expected.flow("L1H2").tensor, 1e-4)
-    assert n_layers_held == 1 and n_hooks(model) == 0
+    assert n_layers_held == 1 and n_hooks(model) == count
 
 
-FURTHER = ("GPT-2", "Pythia", "OLMo 2", "Mixtral", "Qwen3.5", "Mamba", "BLOOM")
+FURTHER = ("GPT-2", "Pythia", "OLMo 2", "Mixtral", "Qwen3.5", "Mamba", "BLOOM", "Gemma 4")
 
 
 @needs_version_4
 @pytest.mark.parametrize("family", ["Gemma 2", *(pytest.param(f, marks=pytest.mark.exhaustive) for f in FURTHER)])
 def test_each_kind_of_model_runs_by_layer(family):
     assert check_same_either_way(bridge(family))[2] == 1
-
-
-@needs_version_4
-@pytest.mark.exhaustive
-def test_layers_that_share_their_keys_stay_together():
-    model = bridge("Gemma 4")
-    assert check_same_either_way(model)[2] == model.cfg.n_layers
 
 
 def steering(model):

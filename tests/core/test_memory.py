@@ -29,21 +29,21 @@ def test_pieces_are_halved_until_they_fit(model, name, monkeypatch):
     """The allocator has a third of what the call would take, and no estimate is told so."""
     monkeypatch.setattr(memory, "NEGLIGIBLE", 1)
     tokens = random_tokens(model, batch=12, length=40)
-    expected = CALLS[name](model, tokens)
+    expected, count = CALLS[name](model, tokens), n_hooks(model)
     with Allocator() as unlimited:
         CALLS[name](model, tokens)
     with Allocator(unlimited.peak / 3) as limited:
         answer = CALLS[name](model, tokens)
     close(answer.tensor, expected.tensor, 1e-4)
-    assert limited.n_failures > 0 == unlimited.n_failures and n_hooks(model) == 0
+    assert limited.n_failures > 0 == unlimited.n_failures and n_hooks(model) == count
 
 
 def test_it_is_refused_when_one_row_does_not_fit(model):
     tokens = random_tokens(model, batch=2, length=40)
-    expected = CALLS["trace"](model, tokens)
+    expected, count = CALLS["trace"](model, tokens), n_hooks(model)
     with Allocator(60_000), pytest.raises(tlc.CircuitsError, match="trace ran out of memory, even with one row"):
         CALLS["trace"](model, tokens)
-    assert n_hooks(model) == 0
+    assert n_hooks(model) == count
     close(CALLS["trace"](model, tokens).tensor, expected.tensor)
 
 

@@ -9,9 +9,8 @@ import torch
 from analyses import ANALYSES, RESULTS
 from commands import run_cli
 from families import folder
-from models import MAJOR, close, random_tokens
+from models import MAJOR, MLPS, close, random_model, random_tokens
 from torch.utils._pytree import tree_map_only
-from transfers import new_model
 
 import tl_circuits as tlc
 
@@ -21,6 +20,10 @@ ONE_ON_DISK = PLACES | {"model.rotary_emb": "cpu", "model.layers.1": "disk"}
 CLEAN, CORRUPT = torch.randint(1, 257, (2, 2, 7), generator=torch.Generator().manual_seed(0))
 
 needs_version_4 = pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
+
+
+def new_model(device, design):
+    return random_model(dtype=torch.float32, device=device, n_key_value_heads=2, **design)
 
 
 def split_model(device, design):
@@ -40,7 +43,7 @@ def split_model(device, design):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [*RESULTS, *PASSES])
 def test_the_answer_is_that_of_one_device(name, second_device):
-    design = "MLPs" if name in PASSES else "attention-only"
+    design = MLPS if name in PASSES else {}
     models = split_model(second_device, design), new_model("cpu", design)
     ours, expected = (ANALYSES[name](model, random_tokens(model, batch=4)) for model in models)
     close(getattr(ours, "tensor", ours), getattr(expected, "tensor", expected), 1e-3)
@@ -65,7 +68,7 @@ def moves_weights(model, name):
 @pytest.mark.stand_in
 @pytest.mark.exhaustive
 def test_passes_leave_each_layers_weights_where_they_are():
-    model = split_model(stand_in.NAME, "MLPs")
+    model = split_model(stand_in.NAME, MLPS)
     with patch("tl_circuits.circuits.tracing.trace.described", lambda *_: {}):  # That reads weights, not a pass.
         assert not any(moves_weights(model, name) for name in ("trace", "patch, into a head", "evaluate"))
     assert moves_weights(model, "composition")

@@ -199,12 +199,11 @@ class CutPass:
     # Readers.
 
     def _edit_whole_input(self, node: Node, norm: Norm, stream_name: str, normed: Stream) -> Stream:
-        stream, index = (
-            self._seen[stream_name] if norm.rescales else normed,
-            self.view.wiring.reader_index[Reader(node)],
-        )
-        self._check(lambda: vector_mismatch(f"the input of {node}", norm(stream), normed, self._rounding))
-        return normed + self.inputs.normed_shifts(slice(index, index + 1), norm, stream).view_as(normed)
+        stream = self._seen[stream_name] if norm.rescales else normed
+        stream = stream if norm.gain is None else stream.to(norm.gain)  # The final norm may be on another device.
+        index = self.view.wiring.reader_index[Reader(node)]
+        self._check(lambda: vector_mismatch(f"the input of {node}", norm(stream).to(normed), normed, self._rounding))
+        return normed + self.inputs.normed_shifts(slice(index, index + 1), norm, stream).view_as(normed).to(normed)
 
     def _shifts(self, layer: int, kind: str) -> ByReader:
         """What to add to each head's input of this kind, after the layer's norm."""

@@ -104,8 +104,9 @@ class Runner:
         return piece.by_row(logits)
 
     def _only(self, columns: Tensor, normed: Tensor, **ignored: Any) -> Tensor:
-        columns = columns.to(normed.device)
-        weights, biases = self.view.model.W_U.detach().T[columns], self.view.model.b_U.detach()[columns]
+        W_U, b_U = self.view.model.W_U.detach(), self.view.model.b_U.detach()
+        columns, normed = columns.to(W_U.device), normed.to(W_U.device)
+        weights, biases = W_U.T[columns], b_U[columns]
         return einsum(normed, weights, "batch place d, batch column d -> batch place column") + biases[:, None]
 
     def record(

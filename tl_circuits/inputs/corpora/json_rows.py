@@ -8,8 +8,6 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
 
-import ijson
-
 from tl_circuits.core.corpus import File
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, first_line
@@ -89,6 +87,8 @@ class _Utf8:
 
 def _values(file: File, prefix: str) -> Iterator[Any]:
     """An array's items, or with no prefix the file's whole values, wherever their lines end."""
+    import ijson  # Only here, so that the analyses run on a machine that lacks it.
+
     count = 0
     with open_text(file) as stream:
         try:
