@@ -33,14 +33,14 @@ def short_of_memory():
 
 def check_same_either_way(model, clean=CLEAN, corrupt=CORRUPT, **options):
     """It gives the short trace, and how many layers its last run held."""
-    expected = tlc.trace(model, clean, corrupt, target=7, **options)
+    with patch("tl_circuits.inputs.task.rows_at_once", lambda *_: 1):  # So that both search the same row for paths.
+        expected = tlc.trace(model, clean, corrupt, target=7, **options)
     with short_of_memory() as sizes:
         graph = tlc.trace(model, clean, corrupt, target=7, **options)
     for ours, theirs in ((graph, expected), (graph.nodes, expected.nodes), (graph.neurons, expected.neurons)):
         close(ours.tensor, theirs.tensor, 1e-4)
-    ours, theirs = (dict(each.paths.df[["path", "effect"]].to_numpy()) for each in (graph, expected))
-    in_both = ours.keys() & theirs.keys()  # The first piece, which is searched, has fewer rows.
-    assert 2 * len(in_both) >= len(theirs) and all(abs(ours[path] - theirs[path]) < 1e-4 for path in in_both)
+    close(graph.paths.tensor, expected.paths.tensor, 1e-4)
+    assert set(graph.paths.routes) == set(expected.paths.routes)
     for hook in expected.at:
         close(graph.at[hook].tensor, expected.at[hook].tensor, 1e-4)
     differ(graph.nodes.tensor, torch.zeros_like(graph.nodes.tensor))

@@ -96,4 +96,4 @@ def test_with_one_gigabyte_free_each_call_is_done_or_refused():
     finished = subprocess.run([sys.executable, "-c", UNDER_A_CAP], capture_output=True, text=True, check=False)
     outcomes = finished.stdout.split()
     assert finished.returncode == 0, finished.stderr
-    assert len(outcomes) == 4 and set(outcomes) <= {"done", "refused"} and outcomes[-1] == "done"
+    assert len(outcomes) == 4 and set(outcomes) <= {"done", "refused"} and outcomes[0] == outcomes[-1] == "done"

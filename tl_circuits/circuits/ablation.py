@@ -93,7 +93,8 @@ def _pattern_hooks(run: Run) -> list[Hook]:
     """Hooks that hold every head's attention as it is in this run."""
     view, batch = run.view, run.batch
     with suspended(view.model):
-        embedded, *patterns = run.get([EMBED, *(hook_name("pattern", layer) for layer in range(view.heads.n_layers))])
+        names = [hook_name("pattern", layer) for layer in range(view.heads.n_layers)]
+        embedded, *patterns = run.collected([EMBED, *names])
     # The user's pass will have its padding where they put it, along both destinations and sources.
     patterns = [batch.as_given(batch.as_given(pattern, 2), 3) for pattern in patterns]
     real, expected = batch.as_given(batch.real), batch.as_given(embedded)

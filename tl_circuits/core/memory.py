@@ -39,25 +39,35 @@ _ATTEMPT = _Attempt()
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this process may still take. A container or `ulimit -v` can allow less than the machine has."""
+    """A container can allow less than the machine has."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free, process = psutil.virtual_memory().available, psutil.Process()
-    if hasattr(psutil, "RLIMIT_AS"):
-        for kind, used in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
-            limit = process.rlimit(kind)[0]
-            if limit != psutil.RLIM_INFINITY:
-                free = min(free, limit - getattr(process.memory_info(), used))
+    free = psutil.virtual_memory().available
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):  # No container, or "max".
-            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()) - process.memory_info().rss)
+            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()) - psutil.Process().memory_info().rss)
     return max(free, 0)
 
 
-def check_fits(what: str, n_bytes: int, device: torch.device, remedy: str) -> None:
-    """A quick refusal of what is plainly too large. On a CPU, trying it might get the process killed."""
-    if n_bytes > (free := free_bytes(device)):
+def allowed_bytes(device: torch.device) -> int:
+    """What is free, within any `ulimit`. That may be too little, since it leaves out freed blocks that malloc keeps."""
+    allowed, process = free_bytes(device), psutil.Process()
+    if device.type == "cpu" and hasattr(psutil, "RLIMIT_AS"):
+        for kind, used in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+            limit = process.rlimit(kind)[0]
+            if limit != psutil.RLIM_INFINITY:
+                allowed = min(allowed, limit - getattr(process.memory_info(), used))
+    return max(allowed, 0)
+
+
+def check_fits(what: str, n_bytes: int, device: torch.device, remedy: str, *, past_ulimit: bool = False) -> None:
+    """A quick refusal of what is plainly too large. On a CPU, trying it might get the process killed.
+
+    A `ulimit` only makes the allocator fail, so work in many small blocks may as well be tried `past_ulimit`.
+    """
+    free = free_bytes(device) if past_ulimit else allowed_bytes(device)
+    if n_bytes > free:
         raise MemoryShortage(
             f"{what} needs about {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:,.1f} GB free. {remedy}"
         )
@@ -95,7 +105,7 @@ def fewest_tokens(device: torch.device) -> int:
 def _room(like: Tensor, n_pieces: int = 1) -> float:
     """On this tensor's device and in its precision. Half of what is free is left for what no estimate counts."""
     piece = CPU_PIECE if like.device.type == "cpu" else GPU_PIECE
-    return min(n_pieces * piece, free_bytes(like.device) / like.element_size() / 2)
+    return min(n_pieces * piece, allowed_bytes(like.device) / like.element_size() / 2)
 
 
 def rows_at_once(count: int, row_size: int, like: Tensor) -> int:

@@ -61,4 +61,5 @@ class Footprint:
 
     def check_fits(self, n_numbers: int, n_sequences: int = 1) -> None:
         n_bytes = n_sequences * self.length * n_numbers * self.view.dtype.itemsize
-        check_fits(f"A pass over {self.length:,} tokens", n_bytes, self.view.device, "Shorten the input.")
+        what = f"A pass over {self.length:,} tokens"
+        check_fits(what, n_bytes, self.view.device, "Shorten the input.", past_ulimit=True)

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, generator
+from tl_circuits.core.devices import CPU, generator, read_flags
 from tl_circuits.core.errors import CircuitsError, first_line
 from tl_circuits.core.memory import is_shortage
 from tl_circuits.model.anatomy import part_outputs, read_layer
@@ -215,8 +215,8 @@ def _check_finite(view: View) -> None:
     for name, weight in view.model.named_parameters():
         if weight.dtype.itemsize > 1 and not weight.is_meta and weight.numel():
             extremes = torch.stack(torch.aminmax(weight.detach()))  # NaN or infinity shows in one of these two.
-            verdicts[name] = extremes.isfinite().all().to(view.device)
-    for name, is_finite in zip(verdicts, torch.stack(list(verdicts.values())).tolist(), strict=True):
+            verdicts[name] = extremes.isfinite().all()
+    for name, is_finite in zip(verdicts, read_flags(list(verdicts.values())), strict=True):
         if not is_finite:
             name = name.replace("._original_component", "")
             raise CircuitsError(f"{view.name} has NaN or infinite weights, in {name}. Load or initialise it again.")

@@ -71,6 +71,7 @@ class CutPass:
         self._head_shifts: dict[int, ByReader] = {}  # Of the latest layer only.
         self._query_shifts: dict[int, Tensor] = {}  # The same, through the queries' weights.
         self._gathered_again: list[tuple[slice, Tensor]] = []  # Some heads, and a `z` that is right for them.
+        self._checked: set[tuple[int, str]] = set()  # Projections. Grouped queries make each several times.
         self._is_calling_again = False
         self._rounding = rounding_of(torch.float16 if products_are_reduced() else view.raw_W_E.dtype)
         # If this pass is cut short, the start of the next one clears it away.
@@ -222,7 +223,9 @@ class CutPass:
 
     def _edited(self, layer: int, kind: str, heads: slice, projected: Tensor) -> Tensor:
         """Queries, keys or values, [batch, seq, head, d_head]. Each shared one is edited for one of these heads."""
-        self._check_projection(layer, kind, self.view.take(projected))
+        if (layer, kind) not in self._checked:
+            self._checked.add((layer, kind))
+            self._check_projection(layer, kind, self.view.take(projected))
         weights = self.view.attention(layer).projection(kind).stored
         if kind == "Q":  # Each head has its own, so one product serves every call of the layer.
             if layer not in self._query_shifts:

@@ -33,6 +33,7 @@ Rule = Callable[[Tensor], Tensor]
 
 _SOFTMAXES = frozenset({"softmax", "log_softmax", "logsumexp"})
 _EXTREMES = frozenset({"max", "min", "amax", "amin"})
+_COPIES = frozenset({"expand", "repeat_interleave"})
 _HANDLES_A_WEIGHT = frozenset({"__get__", "to"})
 _TAKES_A_STEP = frozenset({"to", "type", "type_as", "float", "double", "mul", "rmul", "imul"})
 _READS_VALUES = frozenset({"item", "tolist", "numpy", "bool", "float", "int"})
@@ -100,6 +101,7 @@ class Paired(TorchFunctionMode):
         super().__init__()
         self.is_second, self.n_pauses = False, 0
         self.suspects: list[Operation] = []
+        self.copied: list[tuple[Tensor, Tensor]] = []  # Each tensor that the second run repeated, with its copies.
         self.keeps_softmax = False
         self.latest_softmax: Pair | None = None  # Its input, and the mean of both runs' outputs.
         self.largest_score: Tensor | None = None  # That has entered a softmax, in either run.
@@ -172,15 +174,14 @@ class Paired(TorchFunctionMode):
 
     def _softmax(self, name: str, x: Tensor, y: Tensor, dim: int) -> Tensor:
         with self.paused():
-            log_p = x.detach().log_softmax(dim)
             largest = x.detach().amax(dim).abs().nan_to_num(0, 0).max()
             self.largest_score = largest if self.largest_score is None else largest.max(self.largest_score.to(largest))
-            twin = self.twin(name, x.shape, lambda: (log_p, y if self.keeps_softmax else None))
+            twin = self.twin(name, x.shape, lambda: (x.detach().log_softmax(dim), y if self.keeps_softmax else None))
             if twin is None:
                 return with_rule(x, y, None)
             if self.keeps_softmax:
                 self.latest_softmax = x, torch.lerp(y, twin[1], 0.5)
-            weights = logarithmic_mean((log_p, twin[0]))
+            weights = logarithmic_mean(x.detach(), twin[0], dim)
             totals = weights.sum(dim, keepdim=True)
 
         def rule(g: Tensor) -> Tensor:
@@ -230,6 +231,8 @@ class Paired(TorchFunctionMode):
                 result = function(*args, **kwargs)
             finally:
                 self._running = ""
+        if self.is_second and name in _COPIES and is_live(result) and result.numel() > args[0].numel():
+            self.copied.append((args[0], result))
         is_a_value = isinstance(result, Tensor) and not name.endswith("like") and not name.startswith("new")
         if self.is_second and not is_live(result) and (is_a_value or name in _READS_VALUES):
             self.suspects.append(Operation.now(name))

@@ -98,8 +98,8 @@ class Resampled:
     def __init__(self, run: Run, sites: list[Site]) -> None:
         self._reference = run.batch
         with suspended(run.view.model):
-            activations = run.get(site.hook for site in sites)
-        self._values = {site: site.by_position(value).clone() for site, value in zip(sites, activations, strict=True)}
+            activations = run.collected(site.hook for site in sites)
+        self._values = {site: site.by_position(value) for site, value in zip(sites, activations, strict=True)}
         self._checked: Batch | None = None
 
     def _check_fits(self, prompts: Batch) -> None:

@@ -130,16 +130,19 @@ def chord_slope(function: Callable[[Tensor], Tensor], inputs: Pair, outputs: Pai
     return torch.where(is_curved & (step != 0), rise.div_(step), derivative.nan_to_num_(0, 0, 0))
 
 
-def logarithmic_mean(log_p: Pair) -> Tensor:
-    """`Δp / Δlog p`, which is `p` where the two agree and 0 where both are masked.
+def logarithmic_mean(scores: Tensor, other_log_p: Tensor, dim: int) -> Tensor:
+    """`Δp / Δlog p`, as `(p + p') tanh(Δlog p / 2) / Δlog p`. That is `p` where the two agree, and 0 under a mask.
 
-    A layer's patterns can be very large, so this works a tile at a time, and overwrites the first.
+    A layer's patterns can be very large, so this works a tile at a time, and may overwrite the other run's.
     """
-    first, second = log_p[0].reshape(-1), log_p[1].reshape(-1)
-    for part in tiles(len(first), _TEMPORARIES, first.device):
-        fall = (first[part] - second[part]).abs_().nan_to_num_(nan=0.0).clamp_(min=1e-30).neg_()  # Masks give NaN.
-        first[part] = torch.maximum(first[part], second[part]).exp_().mul_(fall.expm1().div_(fall))
-    return first.view_as(log_p[0])
+    shape = scores.movedim(dim, -1).shape
+    first, second = (x.movedim(dim, -1).reshape(-1, shape[-1]) for x in (scores, other_log_p))
+    for part in tiles(len(first), _TEMPORARIES * shape[-1], first.device):
+        gap = first[part].log_softmax(-1).sub_(second[part]).abs_()
+        gap = gap.nan_to_num_(nan=0.0).clamp_(min=1e-10)  # Masks give NaN.
+        both = first[part].softmax(-1).add_(second[part].softmax(-1))
+        second[part] = both.mul_((gap / 2).clamp_(max=20).tanh_().div_(gap))
+    return second.view(shape).movedim(-1, dim)
 
 
 def whole_rule(inputs: Pair, outputs: Pair, g: Tensor) -> Tensor:

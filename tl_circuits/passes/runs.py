@@ -70,6 +70,17 @@ class Run:
             seen = self.view.record(self.batch.tokens, names, reduce)
         return [seen[name] for name in names]
 
+    def collected(self, names: Iterable[str]) -> list[Tensor]:
+        """Copies of these activations for every row, made a few rows at a time."""
+        names = list(names)
+        wholes: list[Tensor] = []
+        for piece in self.pieces("Recording"):
+            parts = piece.get(names)
+            wholes = wholes or [part.new_empty(len(self.entire), *part.shape[1:]) for part in parts]
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[piece.rows] = part
+        return wholes
+
     def named(self, names: Iterable[str]) -> dict[str, Tensor]:
         names = list(dict.fromkeys(names))
         return dict(zip(names, self.get(names), strict=True))

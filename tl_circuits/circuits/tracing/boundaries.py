@@ -36,6 +36,27 @@ class Point:
 
 
 @dataclass(eq=False)
+class Copies:
+    """Keys or values, repeated for the heads that share them. Here, each of those heads still has its own `g`."""
+
+    original: Tensor
+    value: Tensor
+    g: Tensor | None = None
+
+    def add(self, g: Tensor) -> None:
+        self.g = g
+
+    @property
+    def count(self) -> int:
+        return self.value.numel() // self.original.numel()
+
+    def of_one(self, g: Tensor, number: int) -> Tensor:
+        """The part of `g` that is at one copy, in the shape of the original."""
+        axis = next(axis for axis, size in enumerate(self.original.shape) if size != g.shape[axis])
+        return g.unflatten(axis, (-1, self.count)).select(axis + 1, number)
+
+
+@dataclass(eq=False)
 class Boundary(Point):
     """What comes later was computed from `value`, which is a fresh start for autograd, and equals `computed`."""
 
@@ -45,6 +66,7 @@ class Boundary(Point):
     unfollowed: list[Operation] = field(default_factory=list)  # What lost the link to the input on the way here.
     earlier: list["Boundary"] = field(default_factory=list)
     pulled: "Pulled" = field(default_factory=dict)  # Its own `g`, carried back.
+    copies: list[Copies] = field(default_factory=list)  # That were made on the way here.
     writers: slice | None = None  # Those whose sum it holds, if it is a stream or is added to one.
     summands: list["Boundary"] = field(default_factory=list)  # What a stream is the sum of, if nothing is added.
 

@@ -54,7 +54,7 @@ class Difference:
                     if by_position:
                         found = einsum(g_there, written, "r b seq d, s b seq d -> b r s seq")
                     else:
-                        found = g_there.flatten(2).transpose(0, 1) @ written.flatten(2).permute(1, 2, 0)
+                        found = (written.flatten(2).transpose(0, 1) @ g_there.flatten(2).permute(1, 2, 0)).mT
                     effects[:, :, sources] += found.to(effects)
                 continue
             direct = (g_there * boundary.delta).flatten(4 if boundary.role == "z" else 3).sum(-1)

@@ -6,6 +6,7 @@ its own part of the weights. Where the weights are not all that acts, autograd i
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float
@@ -72,6 +73,29 @@ class HeadsOfLayer:
         keys = self._projections[1]
         return self.n_heads // keys.value.shape[2] if self._is_read and keys is not None else self.n_heads
 
+    @cached_property
+    def _is_copied(self) -> bool:
+        """Whether shared keys and values are copied for each head. Then one way back through attention serves all."""
+        counts = [copies.count for copies in self._z.copies if copies.original.ndim == copies.value.ndim]
+        return self._is_read and counts == [self._group_size] * len(self._z.copies) and len(counts) == 2
+
+    def _past_copies(self, g: Sequence[Any], number: int) -> Pulled:
+        """From `g` at the queries and at the copies, that of the heads which have this number in their groups."""
+        queries, keys, values = cast(list[Boundary], self._projections)
+        originals = [copies.original for copies in self._z.copies]
+        theirs = [copies.of_one(g_there, number) for copies, g_there in zip(self._z.copies, g[1:], strict=True)]
+        g_keys, g_values = torch.autograd.grad(originals, [keys.value, values.value], theirs, retain_graph=True)
+        return {queries: g[0], keys: g_keys, values: g_values}
+
+    def _pull(self, g_z: Tensor) -> Callable[[int], Pulled]:
+        """It gives what `g` becomes at the projections, for any head whose `g` was not added to another's."""
+        if not self._is_copied:
+            pulled = self._z.pull(g_z)
+            return lambda head: pulled
+        inputs = [cast(Boundary, self._projections[0]).value, *(copies.value for copies in self._z.copies)]
+        g = torch.autograd.grad(cast(Tensor, self._z.computed), inputs, g_z, retain_graph=True)
+        return lambda head: self._past_copies(g, head % self._group_size)
+
     def at_z(self, g: Float[Tensor, "sequence seq d_model"], head: int) -> AtOneHead:
         """From `g` at the layer's output."""
         if not self._is_read:
@@ -87,6 +111,9 @@ class HeadsOfLayer:
         assert self._z.g is not None
         if self._group_size == 1:
             return self._among_kinds(self._z.pulled, heads)
+        if self._is_copied:
+            g = [self._z.pulled[cast(Boundary, self._projections[0])], *(copies.g for copies in self._z.copies)]
+            return self._among_kinds(self._past_copies(g, heads.start), heads)
         only_theirs = torch.zeros_like(self._z.g)
         only_theirs[:, :, heads] = self._z.g[:, :, heads]
         return self._among_kinds(self._z.pull(only_theirs), heads)
@@ -94,15 +121,17 @@ class HeadsOfLayer:
     def at_readers_of_each(self, asked: Sequence[tuple[int, AtOneHead]]) -> list[AtReaders]:
         """The same for any `g` at single heads. As many as can go back together do."""
         found: dict[int, AtReaders] = {}
+        n_added_up = 1 if self._is_copied else self._group_size
         while len(found) < len(asked):
             waiting = (place for place in range(len(asked)) if place not in found)
-            together = {asked[place][0] // self._group_size: place for place in waiting}.values()
+            together = {asked[place][0] // n_added_up: place for place in waiting}.values()
             g_z = torch.zeros_like(self._z.twin)
             for head, g in map(asked.__getitem__, together):
                 g_z[:, :, head] = g
-            pulled = self._z.pull(g_z)
+            pulled_for = self._pull(g_z)
             for place in together:
-                found[place] = self._among_kinds(pulled, slice(asked[place][0], asked[place][0] + 1))
+                head = asked[place][0]
+                found[place] = self._among_kinds(pulled_for(head), slice(head, head + 1))
         return [found[place] for place in range(len(asked))]
 
     def _among_kinds(self, pulled: Pulled, heads: slice) -> AtReaders:

@@ -19,11 +19,13 @@ from tl_circuits.circuits.tracing.boundaries import AtReaders, Pulled
 from tl_circuits.circuits.tracing.difference import Difference
 from tl_circuits.circuits.tracing.written import FIRST_MLP
 from tl_circuits.core.graph import EMBED, LOGITS, Node, Path, Reader
+from tl_circuits.core.memory import rows_at_once
 
 Steps = tuple[Reader, ...]
 BySequence = Float[Tensor, " sequence"]
 
 _EXTENSIONS_A_PATH = 3
+_COPIES = 4  # Of an arrival's `g`, while its effects are found.
 _SPARE_WORK, _MOST_SPARE_EXTENSIONS = 2**28, 1000  # A small model is searched further, as that costs little.
 _WORTH_EXTENDING = 0.01  # Of the smallest path kept. Paths can cancel, so one may exceed the total that it is part of.
 
@@ -91,7 +93,10 @@ class Search(_Walk):
 
     def _take_in(self, difference: Difference, arrivals: list[_Arrival]) -> None:
         wiring, written, node = difference.wiring, difference.written, arrivals[0].steps[0].node
-        effects = difference.effects(_side_by_side(arrivals), len(arrivals), wiring.n_writers_before(node))
+        step = rows_at_once(len(arrivals), _COPIES * written.embedded.numel(), written.embedded)
+        groups = (arrivals[first : first + step] for first in range(0, len(arrivals), step))
+        n_sources = wiring.n_writers_before(node)
+        effects = torch.cat([difference.effects(_side_by_side(group), len(group), n_sources) for group in groups], 1)
         through_mlp = torch.zeros_like(effects[..., :1])
         follows_first_mlp = FIRST_MLP in wiring.writer_index and wiring.feeds(FIRST_MLP, node)
         if follows_first_mlp:  # That path is completed now, and is taken out of the MLP's own ending.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tl_circuits.circuits.tracing.boundaries import (
     STREAMS,
     Boundary,
+    Copies,
     Point,
     allowing_for_scores,
     by_sequence,
@@ -53,9 +54,8 @@ class PairedRun:
         self.boundaries: list[Boundary] = []
         self.at: dict[str, Boundary] = {}
         self.watched: dict[str, Point] = {}
-        self.gathered: dict[
-            int, tuple[Point, Tensor, Tensor]
-        ] = {}  # Each layer's `z` before any hook, and its softmax.
+        # Each layer's `z` before any hook, and its softmax.
+        self.gathered: dict[int, tuple[Point, Tensor, Tensor]] = {}
         self.after: list[Recording] = []  # For the next stage.
         self.checks: list[Check] = []
         self.paired = Paired(on_lookup=self._on_lookup)
@@ -152,6 +152,8 @@ class PairedRun:
                 self._n_suspects_placed += len(suspects)
                 unfollowed = [suspect for suspect in suspects if suspect.fails is None]
                 self.at[name] = Boundary(value, twin, None, role, layer, computed, unfollowed, list(self.boundaries))
+                self.at[name].copies = [Copies(*pair) for pair in self.paired.copied if role == "z"]
+                self.paired.copied.clear()
                 self.boundaries.append(self.at[name])
             return value.clone()  # The model may change it in place.
 
@@ -179,7 +181,7 @@ class PairedRun:
         for boundary in reversed(self.boundaries):
             assert boundary.computed is not None
             if boundary.g is not None and boundary.computed.requires_grad:
-                points: list[Point] = [*boundary.earlier, *self.watched.values()]
+                points: list[Point | Copies] = [*boundary.earlier, *self.watched.values(), *boundary.copies]
                 inputs = [point.value for point in points]
                 found = torch.autograd.grad(boundary.computed, inputs, boundary.g, retain_graph=True, allow_unused=True)
                 for point, g in zip(points, found, strict=True):

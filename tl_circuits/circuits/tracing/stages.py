@@ -66,7 +66,8 @@ class TracedPiece:
             stages.append(self._on_the_way_there(stages[-1]))
 
         g, later = None, None
-        for stage in reversed(stages):
+        while stages:
+            stage = stages.pop()
             with self._running(stage) as run:
                 if later is None:
                     self._note_written(run)
