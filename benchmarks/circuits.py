@@ -12,7 +12,7 @@ from tasks import FULL_SIZE, PUBLISHED_HEADS, indirect_object
 from torch import Tensor
 from transformer_lens import patching
 from transformer_lens.tools.analysis import attribution_patching
-from weights import gpt2
+from weights import first_call, gpt2
 
 import tl_circuits as tlc
 from tl_circuits.model.support import read
@@ -129,9 +129,10 @@ def agreement_with_patching(options: Namespace) -> dict[str, Any]:
 def checks(options: Namespace) -> dict[str, Any]:
     """The check that the model is unchanged, beside the two quickest calls that make it."""
     model, found = gpt2(options), {}
+    eigenvalues = first_call(model, partial(tlc.ov_eigenvalues, model, embedding="plain"))
     calls = {
         "composition": (partial(tlc.composition, model, "K"), ("qk", "ov")),
-        "ov_eigenvalues, plain": (partial(tlc.ov_eigenvalues, model, embedding="plain"), ("ov", "embed", "unembed")),
+        "ov_eigenvalues, plain": (eigenvalues, ("ov", "embed", "unembed")),
     }
     for name, (call, parts) in calls.items():
         whole, check = race(call, partial(read, model, *parts), device=options.device)

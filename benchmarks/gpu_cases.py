@@ -18,6 +18,7 @@ from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.tools import training
 from transformer_lens.tools.analysis import attribution_patching
+from weights import first_call
 
 import tl_circuits as tlc
 
@@ -147,13 +148,12 @@ class InFloat32:
         return compared(ours, peer) | {"note": "beside `all_composition_scores`"}
 
     def ov_eigenvalues(self) -> Row:
-        return self._alone(lambda: tlc.ov_eigenvalues(self.model))
+        return self._alone(first_call(self.model, lambda: tlc.ov_eigenvalues(self.model)))
 
     def plain_ov_eigenvalues(self) -> Row:
         model = self.model
-        ours, peer = self.race(
-            lambda: tlc.ov_eigenvalues(model, embedding="plain"), lambda: (model.W_E @ model.OV @ model.W_U).eigenvalues
-        )
+        call = first_call(model, lambda: tlc.ov_eigenvalues(model, embedding="plain"))
+        ours, peer = self.race(call, lambda: (model.W_E @ model.OV @ model.W_U).eigenvalues)
         _agree(ours.value.positivity.tensor, peer.value.sum(-1).real / peer.value.abs().sum(-1))
         return compared(ours, peer) | {"note": "beside `(W_E @ OV @ W_U).eigenvalues`"}
 
@@ -164,7 +164,7 @@ class InFloat32:
         return compared(ours, peer) | {"note": "beside `.AB.topk`"}
 
     def skip_trigrams(self) -> Row:
-        return self._alone(lambda: tlc.skip_trigrams(self.model, self.heads[-1]))
+        return self._alone(first_call(self.model, lambda: tlc.skip_trigrams(self.model, self.heads[-1])))
 
     def patch(self) -> Row:
         model, clean, corrupt = self.model, self.clean, self.corrupt

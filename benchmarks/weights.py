@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from harness import Measured, compared, main, measure, race
+from harness import Measured, compared, main, measure, race, ratio
 from torch import Tensor
 from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
@@ -17,6 +17,7 @@ from transformer_lens.model_bridge import TransformerBridge
 import tl_circuits as tlc
 from tl_circuits.core.topk import _tile
 from tl_circuits.model.frequencies import frequencies
+from tl_circuits.model.support import read
 from tl_circuits.model.view import View
 
 HEAD = tlc.Head(11, 3)
@@ -38,6 +39,21 @@ def _gpt2(device: str, random_weights: bool) -> Any:
 
 def gpt2(options: Namespace) -> Any:
     return _gpt2(options.device, options.random_weights)
+
+
+def first_call(model: Any, call: Callable[[], Any]) -> Callable[[], Any]:
+    """The same call, with nothing kept from an earlier one but the check of the model."""
+    kept = read(model).reading.kept
+
+    def afresh() -> Any:
+        kept.clear()
+        return call()
+
+    return afresh
+
+
+def with_second(first: Measured, second: Measured, peer: Measured, bare: Measured | None = None) -> dict[str, Any]:
+    return compared(first, peer, bare) | {"second call": second, "its speed-up": ratio(peer, second)}
 
 
 def bare_product(rows: Tensor, columns: Tensor) -> None:
@@ -108,18 +124,19 @@ def eigenvalues(options: Namespace) -> dict[str, Any]:
         for _ in range(2):
             model.W_U @ model.W_E
 
-    ours, peer, bare = race(
-        lambda: tlc.ov_eigenvalues(model), by_transformer_lens, bare_products, device=options.device
+    call = partial(tlc.ov_eigenvalues, model)
+    first, second, peer, bare = race(
+        first_call(model, call), call, by_transformer_lens, bare_products, device=options.device
     )
-    _check_positivity(ours.value, peer.value)
-    return compared(ours, peer, bare)
+    _check_positivity(second.value, peer.value)
+    return with_second(first, second, peer, bare)
 
 
 def eigenvalues_plain(options: Namespace) -> dict[str, Any]:
     """With `embedding="plain"`, which runs no MLP."""
     model = gpt2(options)
     ours, peer, bare = race(
-        lambda: tlc.ov_eigenvalues(model, embedding="plain"),
+        first_call(model, lambda: tlc.ov_eigenvalues(model, embedding="plain")),
         lambda: (model.W_E @ model.OV @ model.W_U).eigenvalues,
         lambda: model.W_U @ model.W_E,
         device=options.device,
@@ -154,36 +171,22 @@ def dense_best_sources(model: Any, head: tlc.Head, X: Tensor, max_vocabulary: in
     return known[scores.topk(10).indices].tolist()
 
 
-def _race_for_sources(
-    options: Namespace, head: tlc.Head, embed: Callable[[], Tensor], other: Callable[[], Any], **given: Any
-) -> list[Measured]:
-    """Ours, the peer, and one other call."""
+def _race_for_sources(options: Namespace, head: tlc.Head) -> dict[str, Any]:
     model = gpt2(options)
-    ours, peer, third = race(
-        lambda: tlc.skip_trigrams(model, head, **given),
-        lambda: dense_best_sources(model, head, embed()),
-        other,
+    call = partial(tlc.skip_trigrams, model, head)
+    first, second, peer = race(
+        first_call(model, call),
+        call,
+        lambda: dense_best_sources(model, head, extended_embedding(model)),
         device=options.device,
     )
-    assert list(ours.value.df["source_id"].unique()) == peer.value
-    return [ours, peer, third]
+    assert list(second.value.df["source_id"].unique()) == peer.value
+    return with_second(first, second, peer)
 
 
 def skip_trigrams(options: Namespace) -> dict[str, Any]:
-    """How many sources can be ruled out depends on the head. The bare products are the first MLP's two."""
-    model = gpt2(options)
-    embed, bare = partial(extended_embedding, model), partial(bare_first_mlp, model)
-    return {str(head): compared(*_race_for_sources(options, head, embed, bare)) for head in (HEAD, INDUCTION_HEAD)}
-
-
-def skip_trigrams_normed(options: Namespace) -> dict[str, Any]:
-    """With `embedding="normed"`, which runs no MLP."""
-    model, found = gpt2(options), {}
-    embed = partial(normed, model, model.W_E)
-    for head in (HEAD, INDUCTION_HEAD):
-        ours, peer, _ = _race_for_sources(options, head, embed, embed, embedding="normed")
-        found[str(head)] = compared(ours, peer)
-    return found
+    """How many sources can be ruled out depends on the head."""
+    return {str(head): _race_for_sources(options, head) for head in (HEAD, INDUCTION_HEAD)}
 
 
 def large_vocabulary(options: Namespace) -> dict[str, Any]:
@@ -229,7 +232,6 @@ if __name__ == "__main__":
         eigenvalues_plain,
         top_entries,
         skip_trigrams,
-        skip_trigrams_normed,
         large_vocabulary,
         seven_billion,
     )

@@ -5,7 +5,6 @@ more heads, more pieces or more training steps, since every transfer makes a GPU
 """
 
 import inspect
-from collections import Counter
 from functools import cache
 
 import analyses
@@ -84,18 +83,13 @@ def test_the_answer_is_the_cpus(name, design, second_device):
 @pytest.mark.stand_in
 @pytest.mark.parametrize(("name", "design"), CASES)
 def test_transfers_do_not_grow_with_heads_or_pieces(name, design):
-    """Two searches wait for the device at each round, and the data decide how many rounds they take.
+    """`find_circuit` waits for each size that it tries, which grows with the edges, so only its pieces change here.
 
-    `trace`'s search for paths takes at most one for each step of a path, so it is left out here. `find_circuit` takes
-    one for each size that it tries, which can grow as the logarithm of the edges, so here only its pieces change.
-    test_deferred_checks.py holds the first to its bound, and each round of the second to a fixed count.
+    test_deferred_checks.py holds each of those rounds to a fixed count.
     """
 
     def transfers_of(n_heads, in_pieces):
-        _, transfers = outcome(name, stand_in.NAME, design, n_heads, in_pieces)
-        return Counter(
-            {key: count for key, count in transfers.items() if not key.place.startswith("circuits/tracing/largest.py")}
-        )
+        return outcome(name, stand_in.NAME, design, n_heads, in_pieces)[1]
 
     least = transfers_of(MANY_HEADS if name == "find_circuit" else FEW_HEADS, False)
     most = transfers_of(MANY_HEADS, True)

@@ -10,6 +10,7 @@ from slow_model import Cut, SlowModel, graph_of
 from torch.utils.flop_counter import FlopCounterMode
 
 import tl_circuits as tlc
+from tl_circuits.model.view import View
 
 ANSWER = {"target": [3, 4, 5], "versus": 6}
 
@@ -197,3 +198,18 @@ def test_the_maps_and_the_ranking():
 def test_bad_requests_are_refused(mini_2l, options, message):
     with pytest.raises(tlc.CircuitsError, match=message):
         tlc.patch(mini_2l, **({"clean": CLEAN, "corrupt": CORRUPT} | options))
+
+
+def test_a_sweep_runs_a_layers_heads_in_one_pass(monkeypatch):
+    def n_passes(n_heads):
+        model, passes = random_model(n_heads=n_heads), []
+        tokens = random_tokens(model)
+        tlc.patch(model, tokens, tokens.roll(1, 1), target=3)
+        with monkeypatch.context() as patched:
+            patched.setattr(View, "run", lambda *args, run=View.run, **kw: passes.append(1) or run(*args, **kw))
+            tlc.patch(model, tokens, tokens.roll(1, 1), target=3)
+        return len(passes)
+
+    assert n_passes(8) == n_passes(2)
+    monkeypatch.setattr("tl_circuits.core.memory.CPU_TILE", 1)
+    assert n_passes(8) == n_passes(2) + 12

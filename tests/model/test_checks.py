@@ -327,3 +327,38 @@ def test_a_cache_from_before_an_mlp_was_edited_is_refused(host):
         model.blocks[0].mlp.W_out.mul_(-2)
     with pytest.raises(tlc.CircuitsError, match="before the model changed"):
         tlc.head_scores(model, "previous_token", tokens, cache=cache)
+
+
+def test_a_half_precision_cache_gives_float32s_answer_or_is_refused():
+    half, widened = (random_model(dtype=torch.float32).to(torch.bfloat16) for _ in range(2))
+    tokens = random_tokens(half)
+    expected = tlc.expand_logits(widened.to(torch.float32), tokens, target=3).tensor
+    cache = half.run_with_cache(tokens)[1]
+    close(tlc.expand_logits(half, tokens, target=3, cache=cache).tensor, expected, 1e-5)
+    with tlc.ablate(half, "L0H1", mode="zero"):
+        cache = half.run_with_cache(tokens)[1]
+        ablated = tlc.head_scores(half, "previous_token", tokens, cache=cache).tensor
+    differ(ablated, tlc.head_scores(half, "previous_token", tokens).tensor)
+    with pytest.raises(tlc.CircuitsError, match="inside the hooks"):
+        tlc.head_scores(half, "previous_token", tokens, cache=cache)
+
+
+EDITS = {
+    "negated": torch.neg,
+    "rows reversed": lambda weight: weight.flip(0),
+    "columns reversed": lambda weight: weight.flip(1),
+    "two signs changed": lambda weight: weight * (1 - 2 * (torch.arange(weight.numel()) < 2)).view_as(weight),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_edit_that_keeps_the_sum_of_the_bits_is_noticed(edit, dtype):
+    seen_before, unseen = (random_model(dtype=torch.float32, **MLPS).to(dtype) for _ in range(2))
+    before = tlc.ov_eigenvalues(seen_before).positivity.tensor
+    for model in (seen_before, unseen):
+        weight = next(weight for weight in model.blocks[0].mlp.parameters() if weight.ndim == 2).data
+        weight.copy_(EDITS[edit](weight))
+    after = tlc.ov_eigenvalues(seen_before).positivity.tensor
+    close(after, tlc.ov_eigenvalues(unseen).positivity.tensor, 1e-6)
+    differ(after, before)

@@ -179,7 +179,9 @@ def test_each_family_in_bfloat16(family):
         tlc.expand_logits(half, TOKENS, target=7)
     with tlc.ablate(half, [], freeze_patterns=TOKENS):
         assert (log_p(half) - log_p(widened)).norm() < 2 * rounding
-    assert tlc.induction_circuit(half, threshold=1e-9).tensor.isfinite().all()
+    found, expected = (tlc.induction_circuit(model, threshold=1e-9) for model in (half, widened))
+    assert found.heads and found.heads == expected.heads
+    close(found.tensor, expected.tensor, 1e-3)
 
 
 @pytest.mark.parametrize("family", cases(FAMILIES, quick=["Gemma 2"]))
@@ -344,7 +346,7 @@ def test_a_refusal_names_its_cause(family, message):
         model.original_model.config.quantization_config = {"quant_method": "gptq", "bits": 4}
     with pytest.raises(tlc.CircuitsError, match=message):
         tlc.composition(model, "K")
-    assert tlc.ablation_sweep(model, TOKENS).tensor.isfinite().all()
+    check_nodes(model)
 
 
 @pytest.mark.parametrize("family", ["GPT-2", "Gemma 2"])

@@ -11,7 +11,8 @@ from models import MAJOR, InFloat64, close, own_logits, random_tokens, skip_if_o
 from tasks import PUBLISHED_HEADS, indirect_object
 
 import tl_circuits as tlc
-from tl_circuits.model.frequencies import frequencies
+from tl_circuits.model.frequencies import TokenUse, frequencies
+from tl_circuits.model.support import read
 from tl_circuits.model.view import View
 from tl_circuits.passes.runner import SKIPS, Runner
 
@@ -77,8 +78,8 @@ def test_gpt2s_name_movers_show_in_one_run():
     pairs = tlc.expand_attention(model, repeats, "L5H5", destination=-2)
     at_induction_source = (pairs.tensor - pairs.tensor.nanmean(-1, keepdim=True))[:, :, 0, 20].mean(1)
     assert pairs.labels[at_induction_source.argmax()] == "(MLP0, L4H11)"
-    # Over all sources it is the largest pair of writers. Some terms of the query's constant bias vary more.
-    assert pairs.top(20).query("query != 'bias'")["term"].iloc[0] == "(MLP0, L4H11)"
+    # Over all sources it is only third: the query's constant bias, read against two MLPs, varies more.
+    assert set(pairs.top(3)["term"]) == {"(bias, MLP4)", "(bias, MLP0)", "(MLP0, L4H11)"}
 
 
 @pytest.mark.download
@@ -109,18 +110,15 @@ def test_no_glitch_token_tops_gpt2s_tables():
     assert not glitches & {*rows["source"], *rows["destination"], *rows["out"], *tlc.bigrams(model).df["next"]}
     assert "estimated" in tlc.bigrams(model, " the").conventions["frequencies"]
     known = frequencies(View(model)).p
-    # GPT-2 small did see its most famous one a little, so that is only down-weighted.
-    assert (
-        all(known[model.to_single_token(token)] == 0 for token in glitches - {" SolidGoldMagikarp"})
-        and (known > 0).float().mean() > 0.98
-    )
+    frequency = {token: known[model.to_single_token(token)] for token in glitches}
+    assert all((known <= p).float().mean() < 0.05 for p in frequency.values()) and (known > 0).float().mean() > 0.98
+    # GPT-2 small did see its most famous one a little, so that one is rare, and the rest are left out.
+    assert {token for token, p in frequency.items() if p > 0} == {" SolidGoldMagikarp"}
 
 
 @pytest.mark.download
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_raw_processed_and_in_half_precision(name, monkeypatch):
-    if name == PYTHIA:  # Two of its passes differ enough to move the estimate, and so the tokens that a probe draws.
-        monkeypatch.setattr("tl_circuits.model.frequencies._predicted", lambda view: torch.ones(view.vocabulary.size))
+def test_each_family_raw_processed_and_in_half_precision(name):
     model = pretrained(name)
     tokens = tlc.repeated_tokens(model, batch=2, length=12)
     assert Runner(View(model)).skips >= set(SKIPS) - ({"opening"} if MAJOR < 4 else set())
@@ -151,11 +149,13 @@ def test_each_family_raw_processed_and_in_half_precision(name, monkeypatch):
     rounded = of_weights(half)
     for ours, theirs in zip(rounded, weights, strict=True):
         close(ours, theirs, 0.05)
+    same_draws = TokenUse.of(read(half))  # Rounding moves Pythia's frequencies enough to change a seed's tokens.
     widened = half.to(torch.float32)
     close(swept_in_half, tlc.ablation_sweep(widened, tokens, heads=head).tensor, 2e-3)
     if name == PYTHIA and MAJOR >= 4:  # Cast back, it keeps its rounded rotary rates, and must still be read.
-        for ours, theirs in zip(of_weights(widened), rounded, strict=True):
-            close(ours, theirs, 1e-4)
+        with same_draws.lent_to(widened):
+            for ours, theirs in zip(of_weights(widened), rounded, strict=True):
+                close(ours, theirs, 1e-4)
     if hasattr(model, "enable_compatibility_mode"):
         processed = tlc.load(name, device="cpu")
         processed.enable_compatibility_mode(disable_warnings=True)

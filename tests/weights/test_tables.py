@@ -1,17 +1,21 @@
 """Bigram and skip-trigram tables: against dense products, against counts, and on planted text."""
 
+import gc
 import math
+import weakref
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from models import Dense, close, differ, random_model, random_tokens, token_losses, zero_model
+from models import MLPS, Dense, close, differ, random_model, random_tokens, token_losses, zero_model
 
 import tl_circuits as tlc
 from tl_circuits.core import corpus as corpus_module
 from tl_circuits.core.search import Bounds, Product, best_rows
+from tl_circuits.model.parts.mlp import FeedForward
 from tl_circuits.model.provenance import Provenance, set_provenance
+from tl_circuits.model.support import read
 from tl_circuits.weights.skip_trigrams import triple_kind
 
 
@@ -293,3 +297,24 @@ def test_text_without_crossed_pairs_has_no_bugs():
     assert triples(tlc.skip_trigrams(model, k=1, n_sources=2).df) == {(KEEP, IN, MIND), (TAKE, AT, BAY)}
     bugs = tlc.skip_trigram_bugs(model, text)
     assert bugs.df.empty and bugs.cost == 0 and "No skip-trigram bugs" in repr(bugs)
+
+
+def test_the_first_mlp_runs_on_the_vocabulary_once_until_a_weight_changes(monkeypatch):
+    model, n_rows, run = random_model(**MLPS), [], FeedForward.__call__
+    monkeypatch.setattr(FeedForward, "__call__", lambda mlp, x: n_rows.append(x[..., 0].numel()) or run(mlp, x))
+
+    def answers():
+        n_rows.clear()
+        return [tlc.skip_trigrams(model, "L1H1").tensor, tlc.ov_eigenvalues(model).positivity.tensor]
+
+    first = answers()
+    assert n_rows.count(model.cfg.d_vocab) == 1
+    assert all(map(torch.equal, first, answers())) and not n_rows
+
+    next(weight for weight in model.blocks[0].mlp.parameters() if weight.ndim == 2).data.neg_()
+    for changed, before in zip(answers(), first, strict=True):
+        differ(changed, before)
+    kept = weakref.ref(read(model).reading.kept["token matrix"])
+    model = None
+    gc.collect()
+    assert kept() is None

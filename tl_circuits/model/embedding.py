@@ -8,13 +8,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core.errors import CircuitsError, check_choice
-from tl_circuits.core.memory import tiles
+from tl_circuits.core.memory import may_hold, tiles
 from tl_circuits.model.parts.mlp import FeedForward
 from tl_circuits.model.parts.norms import Stream
 from tl_circuits.model.support import require
 from tl_circuits.model.view import View
 
-_MOST_KEPT = 2**26  # Numbers: 268 MB in float32. Tiles beyond that are made afresh.
+_KEPT, _MOST_KEPT = "token matrix", 2**26  # Numbers: 268 MB in float32. A larger one is made afresh, a tile at a time.
 
 
 class Embedding:
@@ -56,23 +56,37 @@ class Embedding:
         return self.view.first_norm.bare(stream)
 
     def rows(self, ids: Int[Tensor, "..."] | slice, layer: int) -> Float[Tensor, "... d_model"]:
-        """Passing the whole vocabulary through the first MLP is most of some analyses' cost, so its tiles are kept."""
-        if not (isinstance(ids, slice) and self.kind(layer) == "mlp0"):
-            return self.seen(self.view.token_stream(ids), layer)
-        kept, key = self.view.reading.kept.setdefault("token matrix", {}), (ids.start, ids.stop, self.view.device)
-        if key in kept:
-            return kept[key].clone()
-        rows = self.seen(self.view.token_stream(ids), layer)
-        if rows.numel() + sum(tile.numel() for tile in kept.values()) <= _MOST_KEPT:
-            kept[key] = rows.clone()
-        return rows
+        """A slice is taken to be one of `tiles()`, with the others to follow."""
+        if isinstance(ids, slice):
+            self._keep_matrix(layer)
+        if self.kind(layer) == "mlp0" and _KEPT in self.view.reading.kept:
+            return self.view.take(self.view.reading.kept[_KEPT])[ids].clone()
+        return self.seen(self.view.token_stream(ids), layer)
+
+    def _keep_matrix(self, layer: int) -> None:
+        """Passing the whole vocabulary through the first MLP is most of some analyses' cost, so it is done once."""
+        view = self.view
+        size = view.vocabulary.size * view.d_model
+        is_wanted = self.kind(layer) == "mlp0" and _KEPT not in view.reading.kept
+        if is_wanted and size <= _MOST_KEPT and may_hold(size, view.empty):
+            matrix = view.empty.new_empty(view.vocabulary.size, view.d_model)
+            for part in self.tiles():
+                matrix[part] = self.seen(view.token_stream(part), layer)
+            view.reading.kept[_KEPT] = matrix
 
     def tiles(self) -> Iterator[slice]:
         return tiles(self.view.vocabulary.size, self.view.d_model, self.view.device)
 
-    def _fill(self, out: Float[Tensor, "n d_model"], ids: Int[Tensor, " n"], layer: int) -> None:
+    def in_tiles(self, ids: Int[Tensor, " n"], layer: int) -> Iterator[tuple[slice, Float[Tensor, "some d_model"]]]:
+        """These rows, some at a time, each time with their places among `ids`."""
+        if 2 * len(ids) > self.view.vocabulary.size:
+            self._keep_matrix(layer)
         for part in tiles(len(ids), self.view.d_model, self.view.device):
-            out[part] = self.rows(ids[part], layer)
+            yield part, self.rows(ids[part], layer)
+
+    def _fill(self, out: Float[Tensor, "n d_model"], ids: Int[Tensor, " n"], layer: int) -> None:
+        for part, rows in self.in_tiles(ids, layer):
+            out[part] = rows
 
     def matrix(self, layer: int, ids: Int[Tensor, " n"] | None = None) -> Float[Tensor, "n d_model"]:
         """Many rows of `X`, or all of them, with no larger temporaries."""

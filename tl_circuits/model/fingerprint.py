@@ -1,6 +1,6 @@
 """A quick summary of all that a model's forward pass depends on, so that a check never outlives what it checked.
 
-Version counters won't do: an edit through `.data` leaves them as they were. So the tensors' bits are added up.
+Version counters won't do: an edit through `.data` leaves them as they were. So the tensors themselves are read.
 """
 
 from collections.abc import Iterator
@@ -44,12 +44,27 @@ def _settings(module: nn.Module) -> Iterator[Any]:
             yield name, _summary(state[name], depth=1 if keeps_scratch else 2)
 
 
-def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
-    """The sum of the tensor's bits, read as whole numbers."""
-    whole_numbers = _SAME_SIZE.get(tensor.element_size())
-    if whole_numbers is None or tensor.is_meta or tensor.is_quantized:
-        return torch.zeros((), dtype=torch.int64, device=device)
-    return tensor.detach().view(whole_numbers).sum(dtype=whole_numbers).to(device, torch.int64)
+class _Checksums:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._waves: dict[tuple[Any, ...], Tensor] = {}
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """The sum of its bits shows the least edit. It misses a shuffle or a change of sign, which a wave shows."""
+        whole_numbers = _SAME_SIZE.get(tensor.element_size())
+        if whole_numbers is None or tensor.is_meta or tensor.is_quantized:
+            return torch.zeros((), dtype=torch.int64, device=self._device)
+        checksum = tensor.view(whole_numbers).sum(dtype=whole_numbers).long()
+        if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.ndim:
+            by_row = self._along_wave(tensor).flatten().float()
+            checksum = checksum + self._along_wave(by_row).view(torch.int32)
+        return checksum.to(self._device)
+
+    def _along_wave(self, tensor: Tensor) -> Tensor:
+        key = tensor.shape[-1], tensor.device, tensor.dtype
+        if key not in self._waves:
+            self._waves[key] = torch.arange(tensor.shape[-1], device=tensor.device).cos().to(tensor.dtype)
+        return tensor @ self._waves[key]
 
 
 def _is_of_attention(name: str) -> bool:
@@ -68,14 +83,14 @@ class Fingerprint:
         settings.append(len(nn.modules.module._global_forward_hooks))
         settings.append([id(module) for module in every_module(model) if has_pytorch_hooks(module)])
         sums: dict[str, Tensor] = {}
-        device = model.W_E.device
+        checksum = _Checksums(model.W_E.device).of
         for path, module in model.named_modules():
             settings.extend(_settings(module))
             if attention_only and not _is_of_attention(path):
                 continue
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None:
-                    sums[f"{path}.{name} {tensor.dtype}"] = _checksum(tensor, device)
+                    sums[f"{path}.{name} {tensor.dtype}"] = checksum(tensor.detach())
         checksums = torch.stack(list(sums.values())).tolist() if sums else []  # One transfer for the whole model.
         return cls(settings, dict(zip(sums, checksums, strict=True)))
 

@@ -37,15 +37,18 @@ def unembed_times_embed(X: Embedding, layer: int) -> Square:
     """`W_U X`: from the stream to the logits, and back through the embedding that this layer sees.
 
     It is summed a tile of the vocabulary at a time. `W_U` is large, so it is folded and centred only afterwards.
+    The answer is kept until the weights change.
     """
-    view, unembedding = X.view, X.view.unembedding
-    product = torch.zeros(view.d_model, view.d_model, dtype=view.dtype, device=view.device)
-    sum_of_rows = product.new_zeros(view.d_model)
-    for part in X.tiles():
-        rows = X.rows(part, layer)
-        product.addmm_(unembedding.raw[:, part].to(view.dtype), rows)
-        sum_of_rows += rows.sum(0)
-    return unembedding.norm.fold(product) - unembedding.mean_direction[:, None] * sum_of_rows
+    view, unembedding, key = X.view, X.view.unembedding, f"W_U X, {X.kind(layer)}"
+    if key not in view.reading.kept:
+        product = torch.zeros(view.d_model, view.d_model, dtype=view.dtype, device=view.device)
+        sum_of_rows = product.new_zeros(view.d_model)
+        for part in X.tiles():
+            rows = X.rows(part, layer)
+            product.addmm_(unembedding.raw[:, part].to(view.dtype), rows)
+            sum_of_rows += rows.sum(0)
+        view.reading.kept[key] = unembedding.norm.fold(product) - unembedding.mean_direction[:, None] * sum_of_rows
+    return view.take(view.reading.kept[key]).clone()
 
 
 def _gram(left: Basis, right: Basis, left_layer: int, right_layer: int) -> Square:

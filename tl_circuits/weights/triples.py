@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tl_circuits.core.heads import Head, by_layer
-from tl_circuits.core.memory import tiles
 from tl_circuits.core.progress import progress
 from tl_circuits.core.search import Product, best_rows
 from tl_circuits.model.embedding import Embedding
@@ -113,8 +112,7 @@ def _rows_for_each(
     layers = by_layer(heads)
     if len(heads) == 1:  # A lone head reads each row once, so the rows need not be held.
         layer = heads[0].layer
-        parts = tiles(len(ids), X.view.d_model, X.view.device)
-        yield layer, layers[layer], (X.rows(ids[part], layer) for part in parts)
+        yield layer, layers[layer], (rows for _, rows in X.in_tiles(ids, layer))
     else:
         for layer, rows in X.by_layer(layers, ids):
             yield layer, layers[layer], [rows]
