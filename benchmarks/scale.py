@@ -32,6 +32,13 @@ def long_prompt(options: Namespace) -> dict[str, Any]:
     return {"trace": traced, "forward": forward, "times a forward pass": ratio(traced, forward)}
 
 
+def long_explanation(options: Namespace) -> dict[str, Any]:
+    """Its edges at each position don't shrink with the width, so it too is measured for real, on 1,024 tokens."""
+    model = tlc.load(SMOL, device=options.device)
+    clean, corrupt = random_pairs(model, 1, 1024)
+    return {"explain": measure(lambda: tlc.explain(model, clean[0], corrupt=corrupt[0], target=7), options.device)}
+
+
 def _counted(name: str, call: Callable[..., Any]) -> str:
     model, smaller = random_bridge(name, "cpu", narrower=NARROWER), NARROWER**2
     clean, corrupt = random_pairs(model, 1, LONG_PROMPTS[name] // NARROWER)
@@ -58,10 +65,6 @@ def expansion_memory(options: Namespace) -> dict[str, Any]:
     return _on_both(lambda model, clean, _: tlc.expand_logits(model, clean, target=7, position=-1))
 
 
-def explain_memory(options: Namespace) -> dict[str, Any]:
-    return _on_both(lambda model, clean, corrupt: tlc.explain(model, clean[0], corrupt=corrupt[0], target=7))
-
-
 def _operations(narrower: int) -> list[int]:
     """Of a plain pass, and of one in which only a few edges are kept."""
     model, counts = random_bridge(LLAMA, "cpu", narrower=narrower), []
@@ -82,5 +85,5 @@ def circuit_operations(options: Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    cases = long_prompt, trace_memory, expansion_memory, explain_memory, circuit_operations
+    cases = long_prompt, long_explanation, trace_memory, expansion_memory, circuit_operations
     main({case.__name__: case for case in cases}, __doc__)

@@ -44,6 +44,11 @@ def _settings(module: nn.Module) -> Iterator[Any]:
             yield name, _summary(state[name], depth=1 if keeps_scratch else 2)
 
 
+def _sum_of_bits(tensor: Tensor) -> Tensor:
+    whole_numbers = _SAME_SIZE[tensor.element_size()]
+    return tensor.view(whole_numbers).sum(dtype=whole_numbers).long()
+
+
 class _Checksums:
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -51,13 +56,12 @@ class _Checksums:
 
     def of(self, tensor: Tensor) -> Tensor:
         """The sum of its bits shows the least edit. It misses a shuffle or a change of sign, which a wave shows."""
-        whole_numbers = _SAME_SIZE.get(tensor.element_size())
-        if whole_numbers is None or tensor.is_meta or tensor.is_quantized:
+        if tensor.element_size() not in _SAME_SIZE or tensor.is_meta or tensor.is_quantized:
             return torch.zeros((), dtype=torch.int64, device=self._device)
-        checksum = tensor.view(whole_numbers).sum(dtype=whole_numbers).long()
+        checksum = _sum_of_bits(tensor)
         if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.ndim:
             by_row = self._along_wave(tensor).flatten().float()
-            checksum = checksum + self._along_wave(by_row).view(torch.int32)
+            checksum = checksum + _sum_of_bits(self._along_wave(by_row))
         return checksum.to(self._device)
 
     def _along_wave(self, tensor: Tensor) -> Tensor:
