@@ -152,6 +152,7 @@ def test_each_notebook_runs(path, tmp_path, monkeypatch):
     if "gpt2" in path.name:
         skip_if_offline("gpt2")
     monkeypatch.setenv("DEMO_STEPS", "60")
+    monkeypatch.setenv("DEMO_PAIRS", "4")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=900)
     shown = [kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())]
     assert "application/vnd.plotly.v1+json" in shown

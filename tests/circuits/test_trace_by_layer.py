@@ -51,6 +51,7 @@ def check_same_either_way(model, clean=CLEAN, corrupt=CORRUPT, **options):
 def test_every_part_of_the_answer_is_the_same(host):
     model = random_model(3, host=host, **MLPS)
     clean = random_tokens(model)
+    model(clean)  # A bridge adds hooks of its own in its first pass.
     count, at = n_hooks(model), ["hook_embed", "blocks.1.mlp.hook_post"]
     graph, expected, n_layers_held = check_same_either_way(model, clean, clean.roll(1, 1), by_position=True, at=at)
     close(graph.flow("L1H2").tensor, expected.flow("L1H2").tensor, 1e-4)

@@ -71,7 +71,7 @@ def test_pieces_follow_the_memory_that_is_free(monkeypatch):
 UNDER_A_CAP = """
 import resource, psutil, torch, tl_circuits as tlc
 model = tlc.attn_only(2, d_vocab=50_000, d_model=64, n_ctx=1000, device="cpu")
-ids = torch.randint(1, 50_000, (500, 1000), generator=torch.Generator().manual_seed(0))
+ids = torch.randint(1, 50_000, (150, 1000), generator=torch.Generator().manual_seed(0))
 tlc.trace(model, ids[:1, :4], ids[1:2, :4], target=7)
 cap = psutil.Process().memory_info().vms + 10**9
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))

@@ -361,4 +361,4 @@ def test_an_edit_that_keeps_the_sum_of_the_bits_is_noticed(edit, dtype):
         weight.copy_(EDITS[edit](weight))
     after = tlc.ov_eigenvalues(seen_before).positivity.tensor
     close(after, tlc.ov_eigenvalues(unseen).positivity.tensor, 1e-6)
-    differ(after, before)
+    differ(after, before, by=1e-5)

@@ -179,6 +179,7 @@ def test_each_family_in_bfloat16(family):
         tlc.expand_logits(half, TOKENS, target=7)
     with tlc.ablate(half, [], freeze_patterns=TOKENS):
         assert (log_p(half) - log_p(widened)).norm() < 2 * rounding
+    half.cfg.n_ctx = widened.cfg.n_ctx = 9  # So that the earlier copy lies within the window.
     found, expected = (tlc.induction_circuit(model, threshold=1e-9) for model in (half, widened))
     assert found.heads and found.heads == expected.heads
     close(found.tensor, expected.tensor, 1e-3)

@@ -171,7 +171,8 @@ def test_a_sweep_prints_its_largest_changes_of_either_sign():
 
     sources = tlc.term_sources(model, random_tokens(model), "L0H0")
     values = sources.df["value"]
-    for by, expected in (("size", values[values.abs().idxmax()]), ("lowest", values.min()), (None, values.max())):
+    largest = values[values.abs().idxmax()]
+    for by, expected in ((None, largest), ("size", largest), ("lowest", values.min()), ("highest", values.max())):
         assert sources.top(1, by=by)["value"][0] == expected
 
 

@@ -136,7 +136,7 @@ def test_a_head_alone_in_tiles_has_the_triples_that_it_has_among_others(suppress
     model = random_model(attn_only=False, d_mlp=9)
     every = tlc.skip_trigrams(model, suppressed=suppressed).df
     monkeypatch.setattr(
-        "tl_circuits.weights.triples.tiles", lambda count, *_: (slice(at, at + 5) for at in range(0, count, 5))
+        "tl_circuits.model.embedding.tiles", lambda count, *_: (slice(at, at + 5) for at in range(0, count, 5))
     )
     for head in ("L0H1", "L1H2"):
         alone, among = tlc.skip_trigrams(model, head, suppressed=suppressed), every[every["head"] == head]

@@ -10,9 +10,8 @@ import plotly.offline
 from tl_circuits.core.text import visible
 
 # Okabe and Ito's colours, and blue against red, can be told apart with any common colour blindness.
-BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = COLOURS = (
-    *("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8A8F98"),
-)
+BLUE, ORANGE, GREEN, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#8A8F98"
+COLOURS = BLUE, ORANGE, GREEN, RED, "#CC79A7", "#56B4E9", GREY
 SIGNED, UNSIGNED = "RdBu", "Blues"
 _HEIGHT = 380
 
