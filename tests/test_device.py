@@ -80,6 +80,7 @@ def test_the_answer_is_the_cpus(name, design, second_device):
     close(answer, expected, 1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.stand_in
 @pytest.mark.parametrize(("name", "design"), CASES)
 def test_transfers_do_not_grow_with_heads_or_pieces(name, design):
@@ -169,6 +170,7 @@ def trained(device, corpus, steps):
     return model, history, transfers
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("corpus", CORPORA)
 def test_training_ends_where_the_cpus_does(corpus, second_device):
     (model, history, _), (on_cpu, expected, _) = (trained(device, corpus, 4) for device in (second_device, "cpu"))
@@ -178,6 +180,7 @@ def test_training_ends_where_the_cpus_does(corpus, second_device):
     close(model.W_O, on_cpu.W_O, 1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.stand_in
 @pytest.mark.parametrize("corpus", CORPORA)
 def test_transfers_do_not_grow_with_the_steps_between_measurements(corpus):

@@ -34,6 +34,7 @@ def test_an_editor_knows_the_model_the_options_and_the_result(name):
         assert getattr(tlc, returned.__name__) is returned
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_example_runs_and_prints_what_it_says(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -102,6 +102,7 @@ def test_with_one_prompt_the_tokens_share_out_the_difference_from_scrambled_ones
     differ(numbers_of(tested["replaced"]), numbers_of(tested["effect"]))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(MAJOR < 4, reason="the tiny families are bridges")
 @pytest.mark.parametrize(
     ("family", "missing"),
@@ -331,6 +332,7 @@ def test_the_page_has_a_panel_for_every_node_and_no_names_from_the_code(with_mlp
     assert "<iframe" in report._repr_html_() and isinstance(report, tlc.Report)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("corrupt", [None, "import re"])
 def test_models_with_fewer_layers(mini_0l, mini_1l, corrupt):
     empty = tlc.explain(mini_0l, "import os", corrupt=corrupt, target=3)
@@ -353,6 +355,7 @@ def test_a_toy_model_says_what_it_cannot_read():
     assert "'3' (position 0)" in prose(tlc.explain(sorter(), [3], corrupt=[4]))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("corrupt", [None, [1, 9, 5, 2]])
 def test_each_device_gives_the_cpus_answer_and_nothing_is_made_on_the_default_one(device, corrupt):
     on_cpu, model = (random_model(2, dtype=torch.float32, device=place) for place in ("cpu", device))

@@ -65,6 +65,7 @@ def test_patch_equals_transformer_lens(host):
     differ(patched, whole.clean)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("hooked", [False, True])
 def test_prompts_of_unequal_length_give_the_mean_of_each_alone(hooked):
     model = tlc.load("mini-2l", device="cpu")

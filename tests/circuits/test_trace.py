@@ -151,6 +151,7 @@ def test_effects_are_conserved_for_any_metric(options, metric):
         close(tlc.trace(model, corrupt, clean, target=7, versus=9, n_paths=0).tensor, -graph.tensor.sum(1))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(MAJOR < 3, reason="it needs a bridge")
 @pytest.mark.parametrize("family", ["GPT-2", "Pythia", "Qwen3", "Gemma 2", "Gemma 3", "Phi-3, with grouped queries"])
 def test_for_near_inputs_each_effect_tends_to_real_patching(family, in_float64):
@@ -208,6 +209,7 @@ RESULTS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", RESULTS)
 def test_each_result_has_the_usual_face_on_each_device(name, device):
     model, on_cpu = (random_model(dtype=torch.float32, n_key_value_heads=2, device=d, **MLPS) for d in (device, "cpu"))

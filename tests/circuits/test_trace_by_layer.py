@@ -58,11 +58,12 @@ def test_every_part_of_the_answer_is_the_same(host):
     assert n_layers_held == 1 and n_hooks(model) == count
 
 
-FURTHER = ("GPT-2", "Pythia", "OLMo 2", "Mixtral", "Qwen3.5", "Mamba", "BLOOM", "Gemma 4")
+KINDS = ("Gemma 2", "GPT-2", "Pythia", "OLMo 2", "Mixtral", "Qwen3.5", "Mamba", "BLOOM", "Gemma 4")
 
 
+@pytest.mark.exhaustive
 @needs_version_4
-@pytest.mark.parametrize("family", ["Gemma 2", *(pytest.param(f, marks=pytest.mark.exhaustive) for f in FURTHER)])
+@pytest.mark.parametrize("family", KINDS)
 def test_each_kind_of_model_runs_by_layer(family):
     assert check_same_either_way(bridge(family))[2] == 1
 
@@ -88,6 +89,7 @@ HOOKS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", HOOKS)
 def test_only_hooks_that_join_two_layers_keep_them_together(name):
     model, (hooked, n_layers_held) = random_model(3, **MLPS), HOOKS[name]
@@ -96,6 +98,7 @@ def test_only_hooks_that_join_two_layers_keep_them_together(name):
         assert check_same_either_way(model, clean, clean.roll(1, 1), n_paths=0)[2] == n_layers_held
 
 
+@pytest.mark.exhaustive
 def test_memory_grows_with_one_layers_patterns():
     def peak(n_layers):
         model = random_model(n_layers, n_ctx=200)

@@ -24,6 +24,7 @@ def model():
     return random_model(n_ctx=40)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CALLS)
 def test_pieces_are_halved_until_they_fit(model, name, monkeypatch):
     """The allocator has a third of what the call would take, and no estimate is told so."""
@@ -38,6 +39,7 @@ def test_pieces_are_halved_until_they_fit(model, name, monkeypatch):
     assert limited.n_failures > 0 == unlimited.n_failures and n_hooks(model) == count
 
 
+@pytest.mark.exhaustive
 def test_it_is_refused_when_one_row_does_not_fit(model):
     tokens = random_tokens(model, batch=2, length=40)
     expected, count = CALLS["trace"](model, tokens), n_hooks(model)

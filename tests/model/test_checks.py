@@ -77,6 +77,7 @@ def test_an_unchanged_model_is_checked_once(host, monkeypatch):
     assert tlc.composition(model, "K").tensor.isfinite().any()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", RESULTS)
 def test_nan_that_comes_after_a_first_call_is_refused(name):
     model = small_model()
@@ -123,6 +124,7 @@ def reduced_products(way):
             torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", RESULTS)
 def test_autocast_and_inference_mode_change_no_answer(name):
     model = small_model()

@@ -31,8 +31,8 @@ EDGES = [
     ((2, 0), "logits", None),
 ]
 
-# Between them these have learned and rotary positions, parallel blocks, grouped queries, windows, caps and extra norms.
-QUICK = ("GPT-2", "Pythia", "Gemma 2", "Mixtral")
+# Between them these have learned and rotary positions, experts, grouped queries, windows, caps and extra norms.
+QUICK = ("GPT-2", "Gemma 2", "Mixtral")
 
 
 def cases(families, quick=QUICK):

@@ -56,6 +56,7 @@ def test_a_published_model_loads_in_bfloat16_and_a_missing_revision_is_refused(s
         tlc.load(PYTHIA, revision="step7")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.contract
 @pytest.mark.parametrize("dtype", [torch.float64, "bfloat16"])
 def test_a_saved_model_loads_in_any_precision(mini_2l, dtype, capsys):
@@ -88,6 +89,7 @@ def test_bundled_models_are_whatever_their_folder_holds(tmp_path, monkeypatch):
         tlc.load("other-9l")
 
 
+@pytest.mark.exhaustive
 def test_the_command_line_takes_a_precision(tmp_path, monkeypatch):
     def logits(*flags):
         monkeypatch.setattr(sys, "argv", ["tl-circuits", "report", "mini-0l", "--text=a.txt", "--json=a.json", *flags])

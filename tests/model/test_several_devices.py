@@ -74,8 +74,9 @@ def test_passes_leave_each_layers_weights_where_they_are():
     assert moves_weights(model, "composition")
 
 
+@pytest.mark.exhaustive
 @needs_version_4
-@pytest.mark.parametrize("places", [ONE_ON_DISK, pytest.param({"": "disk"}, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("places", [ONE_ON_DISK, {"": "disk"}])
 def test_a_model_on_disk_is_traced_and_patched_and_says_why_its_weights_are_not_read(places):
     whole, offloaded = tlc.load(folder("Llama 2"), device="cpu"), tlc.load(folder("Llama 2"), device_map=places)
     for analysis in (tlc.patch, tlc.trace):

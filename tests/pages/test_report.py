@@ -51,6 +51,7 @@ def test_the_report_of_a_users_text(tmp_path, monkeypatch, capsys):
     assert scores == pytest.approx(tlc.ov_eigenvalues(model).positivity.tensor.flatten().tolist(), abs=1e-5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
@@ -126,6 +127,7 @@ def test_a_large_model_has_only_its_leading_heads_ablated_and_says_so(large_repo
     torch.testing.assert_close(screened.tensor[ablated], whole.tensor[ablated])
 
 
+@pytest.mark.exhaustive
 def test_the_one_prediction_is_explained_and_says_when_the_model_is_wrong(large_report):
     model, report = large_report
     prompt = torch.tensor([[0, 5, 6, 7, 5]])  # The pair (5, 6) has been seen before.

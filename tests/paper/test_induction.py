@@ -120,6 +120,7 @@ def test_mini_2ls_circuit_shows_in_its_weights_and_terms(mini_2l, circuit):
     ]
 
 
+@pytest.mark.exhaustive
 def test_the_bundled_models_meet_their_card(mini_0l, mini_1l, mini_2l, library_text):
     assert sum(path.stat().st_size for path in BUNDLED.glob("mini-*/*")) < 15e6
     configs = [json.loads((BUNDLED / f"mini-{n}l" / "config.json").read_text()) for n in range(3)]

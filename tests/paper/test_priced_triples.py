@@ -138,6 +138,7 @@ def test_a_hook_that_the_weights_do_not_account_for_is_refused():
         tlc.skip_trigrams(model, corpus=TEXT)
 
 
+@pytest.mark.exhaustive
 def test_the_report_shows_priced_triples_as_text(marked_up_model):
     corpus = tlc.read_corpus(["<b></script>&amp;<img src=x><!--" * 30], tokenizer=marked_up_model)
     report = tlc.report(marked_up_model, corpus)

@@ -66,6 +66,7 @@ def test_the_code_models_are_seed_0_of_the_recipe():
         assert (made["n_layers"], made["seed"], made["repeated_tokens"]) == (depth, 0, 0) and "earlier" not in made
 
 
+@pytest.mark.exhaustive
 def test_the_command_with_no_path_follows_the_recipe_and_with_one_sees_text_alone(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(code_recipe, "PACKAGES", ("rich",))
     for name, paths in (("none", []), ("one", [__file__])):

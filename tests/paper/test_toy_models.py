@@ -79,6 +79,7 @@ SQUARE = {"ov_eigenvalues", "ov_eigenvectors", "copying_scores", "positivity_pla
 OF_TEXT = {"bigrams", "skip_trigram_bugs"}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("d_vocab_out", [30, 41])
 def test_every_analysis_answers_or_refuses_another_output_vocabulary(d_vocab_out):
     model, refused = random_model(dtype=torch.float32, d_vocab_out=d_vocab_out), set()
@@ -149,6 +150,7 @@ def test_each_average_is_over_the_chosen_positions():
         tlc.term_importance(model, tokens, positions=-1)
 
 
+@pytest.mark.exhaustive
 def test_a_sorter_is_judged_where_it_was_trained():
     model, rows = tlc.load(DATA / "format-2-model", device="cpu"), draw(sorting, 100)
     importance = tlc.term_importance(model, rows)

@@ -50,6 +50,7 @@ def transfers_of(analysis, model, in_pieces):
     return transfers
 
 
+@pytest.mark.exhaustive
 @pytest.mark.stand_in
 @pytest.mark.parametrize("way", ["whole passes", "remade patterns"])
 def test_transfers_do_not_grow_in_the_slower_ways(way, monkeypatch):
@@ -65,6 +66,7 @@ def test_transfers_do_not_grow_in_the_slower_ways(way, monkeypatch):
     check_no_growth(transfers_of(analysis, few, False), transfers_of(analysis, many, True), "more heads and pieces")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.stand_in
 @pytest.mark.parametrize("n_heads", [FEW_HEADS, MANY_HEADS])
 def test_the_search_for_paths_waits_at_most_once_for_each_step_of_a_path(n_heads):

@@ -164,6 +164,7 @@ def test_frozen_patterns_compose_with_cuts_of_shared_keys_and_values(host):
     differ(only_values, model(tokens))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(MAJOR < 3, reason="it needs a bridge")
 @pytest.mark.parametrize("family", ["GPT-2", "Gemma 3"])
 def test_generating_with_a_cache_is_right_or_refused(family):

@@ -43,6 +43,7 @@ def causal(scores):
     return scores.nan_to_num(-torch.inf).softmax(-1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(18))
 def test_both_expansions_are_exact_for_any_shape(seed):
     model = drawn_model(seed)

@@ -62,6 +62,7 @@ def test_ablation_and_circuits_on_a_second_device(second_device):
         close(ours, expected, 1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", RESULTS)
 def test_no_tensor_is_made_on_the_default_device(name):
     model = small_model()

@@ -85,6 +85,7 @@ def test_the_history_has_the_tasks_figures_on_rows_that_were_not_trained_on():
     assert "held out accuracy" in [trace.name for trace in history.plot().data]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("data", [ROWS, sorting], ids=["rows", "sampled"])
 def test_a_resumed_task_equals_an_unbroken_one(data, tmp_path):
     def interrupt(model, row):

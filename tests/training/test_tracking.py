@@ -28,6 +28,7 @@ def run(tmp_path_factory):
     return folder, live, tlc.train(sorter(2), sorting, loss_positions=ANSWERS, folder=folder, **options)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.contract
 def test_tracking_a_run_gives_what_was_measured_live(run):
     folder, live, history = run
@@ -120,6 +121,7 @@ def pair():
     return small_model(), small_model(seed=1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", EVERY)
 def test_every_result_can_be_tracked_and_subtracted(name, pair):
     tokens = random_tokens(pair[0])

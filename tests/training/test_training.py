@@ -105,6 +105,7 @@ def test_any_attention_only_model_learns(host, device):
     assert history.df["induction"].iloc[-1] == pytest.approx(tlc.head_scores(model, "induction").tensor.max().item())
 
 
+@pytest.mark.exhaustive
 def test_the_curriculum_is_optional_and_recorded(tmp_path):
     text, pool = whole(Corpus(torch.arange(1, 5000), None)), torch.arange(1, 5000).numpy()
     for curriculum, step, expected in ((True, 0, 0), (True, 500, 8), (True, 1900, 1), (False, 500, 0)):

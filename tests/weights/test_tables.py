@@ -269,6 +269,7 @@ def planted(*phrases):
     return model, text
 
 
+@pytest.mark.exhaustive
 def test_crossed_pairs_are_recovered_and_their_bug_has_a_cost():
     model, text = planted((KEEP, IN, MIND), (KEEP, AT, BAY))
     true, crossed = {(KEEP, IN, MIND), (KEEP, AT, BAY)}, {(KEEP, IN, BAY), (KEEP, AT, MIND)}
@@ -292,6 +293,7 @@ def test_crossed_pairs_are_recovered_and_their_bug_has_a_cost():
     )
 
 
+@pytest.mark.exhaustive
 def test_text_without_crossed_pairs_has_no_bugs():
     model, text = planted((KEEP, IN, MIND), (TAKE, AT, BAY))
     assert triples(tlc.skip_trigrams(model, k=1, n_sources=2).df) == {(KEEP, IN, MIND), (TAKE, AT, BAY)}
