@@ -17,6 +17,7 @@ import tl_circuits as tlc
 PASSES = ["trace", "trace, by position", "patch", "patch, into a head", "evaluate", "find_circuit", "ablate_except"]
 PLACES = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.layers.2", "model.norm", "lm_head"], "cpu")
 ONE_ON_DISK = PLACES | {"model.rotary_emb": "cpu", "model.layers.1": "disk"}
+ALL_BUT_THE_EMBEDDING = dict.fromkeys(ONE_ON_DISK, "disk") | {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu"}
 CLEAN, CORRUPT = torch.randint(1, 257, (2, 2, 7), generator=torch.Generator().manual_seed(0))
 
 needs_version_4 = pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
@@ -76,17 +77,28 @@ def test_passes_leave_each_layers_weights_where_they_are():
 
 @pytest.mark.exhaustive
 @needs_version_4
-@pytest.mark.parametrize("places", [ONE_ON_DISK, {"": "disk"}])
+@pytest.mark.parametrize("places", [ONE_ON_DISK, ALL_BUT_THE_EMBEDDING])
 def test_a_model_on_disk_is_traced_and_patched_and_says_why_its_weights_are_not_read(places):
     whole, offloaded = tlc.load(folder("Llama 2"), device="cpu"), tlc.load(folder("Llama 2"), device_map=places)
     for analysis in (tlc.patch, tlc.trace):
-        close(*(analysis(model, CLEAN, CORRUPT, target=7).tensor for model in (offloaded, whole)), 1e-4)
+        for answer in ({"target": 7}, {"target": 7, "versus": 8}):
+            close(*(analysis(model, CLEAN, CORRUPT, **answer).tensor for model in (offloaded, whole)), 1e-4)
     with patch("tl_circuits.core.memory.CPU_PIECE", 1):  # A layer at a time.
         close(*(tlc.trace(model, CLEAN, CORRUPT, target=7).tensor for model in (offloaded, whole)), 1e-4)
+    assert tlc.scrambled(offloaded, CLEAN).equal(tlc.scrambled(whole, CLEAN))
+    pages = [tlc.explain(model, CLEAN[0], target=7) for model in (offloaded, whole)]
+    close(*(page.results["tokens"].tensor for page in pages), 1e-4)
     assert all(type(weight) is torch.nn.Parameter for weight in offloaded.parameters())
     assert any(weight.is_meta for weight in offloaded.parameters())
     with pytest.raises(tlc.CircuitsError, match="offloaded"):
         tlc.composition(offloaded, "K")
+
+
+@needs_version_4
+@pytest.mark.exhaustive
+def test_an_embedding_on_disk_is_refused_by_name():
+    with pytest.raises(tlc.CircuitsError, match="embedding is offloaded"):
+        tlc.trace(tlc.load(folder("Llama 2"), device_map={"": "disk"}), CLEAN, CORRUPT, target=7)
 
 
 @needs_version_4

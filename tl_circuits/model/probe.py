@@ -230,7 +230,7 @@ def _weight_faults(probe: _Probe) -> dict[str, str | None]:
     if any(layer.ends_in_norm for layer in probe.layers):
         return dict.fromkeys(("edges", "mlp", *parts), "it uses post-norm")
     faults: dict[str, str | None] = {"edges": probe.fault("edges")}
-    if probe.layers and view.final_norm.rescales and probe.reads_the_bare_stream():
+    if probe.layers and not view.is_offloaded and view.final_norm.rescales and probe.reads_the_bare_stream():
         return faults | dict.fromkeys(("mlp", *parts), "it uses post-norm, on what each layer writes")
     faults |= {part: probe.fault(part) for part in parts}
     if faults["neurons"]:  # An MLP that we can't read as neurons may still be run as it is.

@@ -65,6 +65,8 @@ class View:
         self.heads = HeadGrid(self.cfg.n_layers, self.cfg.n_heads)
         self.n_ctx: int = self.cfg.n_ctx
         self.raw_W_E: Tensor = model.W_E.detach()
+        if self.raw_W_E.is_meta:
+            raise CircuitsError("This model's embedding is offloaded. Give it a device in device_map, such as 'cpu'.")
         self.d_model = self.raw_W_E.shape[1]
         device, dtype = self.raw_W_E.device, working_dtype(self.raw_W_E.dtype)
         self.device, self.dtype = device, dtype
@@ -180,6 +182,11 @@ class View:
     def has_grouped_queries(self) -> bool:
         """Whether several heads share each key and value."""
         return self.cfg.n_key_value_heads not in (None, self.heads.n_heads)
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether some weights are on disk, and are there to be read only while their module runs."""
+        return any(weight.is_meta for weight in self.model.parameters())
 
     @property
     def is_half(self) -> bool:
