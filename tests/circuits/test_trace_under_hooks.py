@@ -46,6 +46,7 @@ HOOKS = {
         STREAM,
         lambda x: torch.maximum(x, x.flip(-1)) - x.amax(1, keepdim=True) * x.min(-1).values[..., None],
     ),
+    "a floor far below": (STREAM, lambda x: torch.maximum(torch.full_like(x, -1e38), x.tanh())),
     "in place": ("blocks.1.attn.hook_z", turn_a_head_in_place),
     "custom function": ("blocks.0.mlp.hook_post", Cube.apply),
     "on keys": ("blocks.1.attn.hook_k", torch.tanh),
@@ -117,4 +118,10 @@ def test_an_unmerged_low_rank_adapter_gives_the_merged_models_effects():
 )
 def test_what_has_no_rule_is_refused_by_name(model, edit, message):
     with model.hooks([(STREAM, lambda x, hook: edit(x))]), pytest.raises(tlc.CircuitsError, match=message):
+        tlc.trace(model, CLEAN, CORRUPT, target=7)
+
+
+def test_half_precision_is_not_blamed_for_what_a_hook_does():
+    model, hooks = bridge("GPT-2", torch.bfloat16), [("blocks.1.hook_mlp_out", lambda x, hook: x + torch.rand(x.shape))]
+    with model.hooks(hooks), pytest.raises(tlc.CircuitsError, match="In layer 1.* random"):
         tlc.trace(model, CLEAN, CORRUPT, target=7)

@@ -244,7 +244,7 @@ def check_all_edges(model):
 
 
 def check_total(model, family):
-    graph = tlc.trace(model, TOKENS, OTHER, **ANSWER, n_paths=0)
+    graph = tlc.trace(model, TOKENS, OTHER, **ANSWER, n_paths=0, by_position=True)
     total = float(answer(plain(family)(TOKENS).logits) - answer(plain(family)(OTHER).logits))
     assert [graph.total, graph.nodes.tensor[0].item()] == pytest.approx([total, total], abs=1e-4)
     if len(graph.df):
@@ -257,6 +257,7 @@ def check_nodes(model):
     """A layer whose heads can't be read is one node."""
     has_heads = "L1H2" in map(str, read(model).wiring.writers)
     node, name = ("L1H2", "blocks.1.attn.hook_z") if has_heads else ("ATTN1", read(model).reading.layers[1].mixer_out)
+    name = read(model).points[name].name
     effect, other = (
         tlc.patch(model, TOKENS, OTHER, **ANSWER, nodes=node).tensor[0],
         model.run_with_cache(OTHER, names_filter=name)[1],
@@ -312,6 +313,42 @@ def test_any_other_model_is_right_or_refused_as_the_table_says(family):
             verdicts[group] = "refused"
     assert verdicts == documented()[family]
     assert "bigrams" in tlc.report(model, TOKENS).json()
+
+
+@pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
+@pytest.mark.parametrize("family", cases(["Gemma 4", "Gemma 4, with experts"]))
+def test_half_precision_leaves_a_trace_of_unusual_parts_as_it_is(family):
+    half, widened = bridge(family, torch.bfloat16), bridge(family, torch.bfloat16).to(torch.float32)
+    ours, expected = (tlc.trace(model, TOKENS, OTHER, **ANSWER, n_paths=0).tensor for model in (half, widened))
+    close(ours, expected, 1e-4)
+    differ(ours, tlc.trace(model_of(family, "raw"), TOKENS, OTHER, **ANSWER, n_paths=0).tensor)
+
+
+@pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
+@pytest.mark.parametrize("family", cases(["JetMoE", "RecurrentGemma"], quick=["JetMoE"]))
+def test_a_mixer_that_is_taken_whole_gives_nothing_to_padding(family):
+    model = model_of(family, "raw")
+    clean, corrupt = ([tokens[0].tolist(), tokens[1, :8].tolist()] for tokens in (TOKENS, OTHER))
+    together = tlc.trace(model, clean, corrupt, target=7, n_paths=0, by_position=True).positions.tensor
+    long, short = (
+        tlc.trace(model, *pair, target=7, n_paths=0, by_position=True).positions.tensor
+        for pair in zip(clean, corrupt, strict=True)
+    )
+    close(together[:, 5:], (long[:, 5:] + short) / 2, 1e-4)
+    differ(together[:, 5:], long[:, 5:] / 2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")
+def test_a_model_with_several_streams_takes_an_ablations_list_of_hooks():
+    model = model_of("DeepSeek V4", "raw")
+    ablation = tlc.ablate(model, "embed", mode="resample", reference=OTHER)
+    listed = model.run_with_hooks(TOKENS, fwd_hooks=ablation.hooks)
+    with ablation:
+        close(listed, model(TOKENS))
+    differ(listed, model(TOKENS))
+    with pytest.raises(tlc.CircuitsError, match="several streams"):
+        tlc.ablate_edge(model, "MLP0", "logits")
 
 
 @pytest.mark.skipif(MAJOR < 4, reason="it needs the newest bridge")

@@ -94,14 +94,31 @@ GEMMA_4 = {
     "vocab_size_per_layer_input": 263,
     "hidden_size_per_layer_input": 4,
 }
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12}
+SHARED_KEYS = {"num_kv_shared_layers": 1, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+INDEXED = {"index_n_heads": 2, "index_head_dim": 8, "index_topk": 6}
+DEEPSEEK_4 = {
+    "head_dim": 8,
+    "q_lora_rank": 12,
+    "o_groups": 2,
+    "o_lora_rank": 8,
+    "n_routed_experts": 4,
+    "partial_rotary_factor": 0.5,
+    "sliding_window": WINDOW,
+}
 LLAMA_4 = {"intermediate_size_mlp": 22, "num_local_experts": 3, "no_rope_layers": [1, 0, 1], "attention_chunk_size": 8}
 OTHERS = {
     "BLOOM": ("bloom", {}),
     "Cohere": ("cohere", GROUPED),
     "DeepSeek V2": ("deepseek_v2", MLP | LATENT | ROUTED | {"num_key_value_heads": 4}),
     "DeepSeek V3": ("deepseek_v3", MLP | LATENT | ROUTED | {"num_key_value_heads": 4}),
+    "DeepSeek V4": ("deepseek_v4", INDEXED | SMALL_EXPERTS | DEEPSEEK_4),
     "Falcon": ("falcon", {}),
     "Gemma 4": ("gemma4_text", OWN_HEAD_SIZE | GEMMA_4),
+    "Gemma 4, with experts": ("gemma4_text", OWN_HEAD_SIZE | GEMMA_4 | GEMMA_EXPERTS),
+    "Gemma 4, with shared keys": ("gemma4_text", OWN_HEAD_SIZE | GEMMA_4 | SHARED_KEYS),
+    "GLM-4.7-Flash": ("glm4_moe_lite", MLP | LATENT | ROUTED | {"num_key_value_heads": 4, "v_head_dim": 4}),
+    "GLM-5": ("glm_moe_dsa", MLP | LATENT | ROUTED | INDEXED | {"num_key_value_heads": 4}),
     "GPT-BigCode": ("gpt_bigcode", {"n_inner": 22}),
     "GPT-NeoX, in series": ("gpt_neox", MLP | {"use_parallel_residual": False}),
     "GPT-OSS": ("gpt_oss", OWN_HEAD_SIZE | MIXED_LAYERS | EXPERTS | {"num_local_experts": 3}),
@@ -110,16 +127,19 @@ OTHERS = {
         GROUPED
         | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 2.0},
     ),
+    "JetMoE": ("jetmoe", GROUPED | EXPERTS | {"num_local_experts": 3, "kv_channels": 8}),
     "LFM2": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 4}),
     "Llama 4": ("llama4_text", OWN_HEAD_SIZE | LLAMA_4),
     "Llama, with YaRN": ("llama", GROUPED | {"rope_parameters": YARN}),
     "Mamba": ("mamba", {}),
     "Mamba 2": ("mamba2", {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 4, "chunk_size": 8}),
+    "ModernBERT, as a decoder": ("modernbert-decoder", MLP | {"cls_token_id": 0, "sep_token_id": 0}),
     "MPT": ("mpt", {}),
     "Mixtral": ("mixtral", GROUPED | EXPERTS | {"num_local_experts": 3}),
     "OLMo": ("olmo", GROUPED),
     "OLMo 2": ("olmo2", GROUPED),
     "OLMo 3": ("olmo3", GROUPED | MIXED_LAYERS),
+    "OLMo Hybrid": ("olmo_hybrid", GROUPED | DELTA_NET | {"linear_num_key_heads": 4}),
     "OLMoE": ("olmoe", GROUPED | EXPERTS | {"num_experts": 4}),
     "OPT-350m": ("opt", {"ffn_dim": 22, "word_embed_proj_dim": 16, "do_layer_norm_before": False}),
     "Phi-3, with LongRoPE": ("phi3", MLP | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 24}),
@@ -129,6 +149,8 @@ OTHERS = {
         GROUPED | DELTA_NET | SMALL_EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 12},
     ),
     "Qwen3.5": ("qwen3_5_text", GROUPED | DELTA_NET),
+    "RecurrentGemma": ("recurrent_gemma", GROUPED | {"lru_width": 32, "attention_window_size": WINDOW}),
+    "RWKV": ("rwkv", {}),
     "SmolLM3": ("smollm3", GROUPED | {"no_rope_layers": [1, 0, 1]}),
     "StableLM": ("stablelm", GROUPED),
     "StarCoder2": ("starcoder2", GROUPED | {"sliding_window": WINDOW}),

@@ -49,7 +49,8 @@ class Ablation:
 
     @property
     def hooks(self) -> list[Hook]:
-        return list(self._hooks)
+        known, points = self._view.model.hook_dict, self._view.points
+        return [(name if name in known else points[name].name, hook) for name, hook in self._hooks]
 
     def __enter__(self) -> "Ablation":
         model = self._view.model

@@ -125,7 +125,8 @@ class _HalfLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight.detach()
         parts = tiles(len(weight), weight.shape[1], weight.device)
-        products = [x.detach() @ ctx.weight[part].float().T for part in parts]
+        # `.data`, since the paired mode takes `detach` for a lost link.
+        products = [x.data @ ctx.weight[part].float().T for part in parts]
         return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
 
     @staticmethod

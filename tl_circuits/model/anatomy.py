@@ -52,7 +52,9 @@ class Layer:
     has_experts: bool
     n_neurons: int  # 0 unless the MLP has one layer of them.
     is_sum: bool  # Whether the stream after it is the stream before it, plus what those two write.
-    ends_in_norm: bool  # A post-norm layer rewrites the stream, rather than adding to it.
+    rewrites: (
+        bool  # Whether it makes the stream anew, by a norm or by mixing several streams, rather than adding to it.
+    )
 
     @property
     def nodes(self) -> list[Node]:
@@ -81,6 +83,11 @@ def site_of(node: Node, layers: tuple[Layer, ...]) -> Site:
     return EMBEDDING
 
 
+def _chooses(part: Any) -> bool:
+    """Whether it picks some experts, or some earlier tokens, for each token."""
+    return any("expert" in name or "indexer" in name for name, _ in part.named_modules())
+
+
 def _is_norm(name: str, module: Any) -> bool:
     return name.startswith("ln") or "norm" in type(unwrap(module)).__name__.lower()
 
@@ -102,6 +109,11 @@ def _mixer(block: Any, layer: int, seen: Mapping[str, Tensor]) -> tuple[str | No
     return None, None
 
 
+def _adds_up(parts: Tensor, total: Tensor) -> bool:
+    summands = parts.norm(dim=-1).sum(0)
+    return not vector_mismatch("the stream", parts.sum(0), total, FLOAT32_ROUNDING, summands=summands).fails
+
+
 def read_layer(block: Any, layer: int, seen: Mapping[str, Tensor]) -> Layer:
     """`seen` has the activations of one short run."""
     before, after = seen[hook_name("resid_pre", layer)], seen[hook_name("resid_post", layer)]
@@ -109,16 +121,18 @@ def read_layer(block: Any, layer: int, seen: Mapping[str, Tensor]) -> Layer:
     absent = before.new_zeros(())
     z, mlp_out, neurons = (seen.get(hook_name(name, layer), absent) for name in ("z", "mlp_out", "post"))
     shows_heads = mixer == "attn" and z.ndim == 4 and z.shape[:2] == before.shape[:2]
+    shows_heads = shows_heads and not _chooses(block.attn)  # No rule can follow a choice, so it is taken whole.
     if shows_heads and (pattern := seen.get(hook_name("pattern", layer))) is not None:
         shows_heads = z.shape[2] == pattern.shape[1]  # Where values and keys differ in width, `z` may be cut wrongly.
-    has_mlp = mlp_out.shape == before.shape
+    has_mlp = mlp_out.shape == (*before.shape[:2], before.shape[-1])
     # In a mixture of experts, `hook_post` is only one expert's, or is the MLP's output under another name.
-    has_experts = has_mlp and any("expert" in name for name, _ in block.mlp.named_modules())
-    shows_neurons = has_mlp and not has_experts and neurons.shape[:-1] == before.shape[:2]
+    has_experts = has_mlp and _chooses(block.mlp)
+    is_dense = has_mlp and not has_experts and "experts" not in unwrap(block)._modules  # Some run beside the MLP.
+    shows_neurons = is_dense and neurons.shape[:-1] == before.shape[:2]
 
-    parts = torch.stack([before, *([seen[mixer_out]] if mixer_out else []), *([mlp_out] if has_mlp else [])])
-    summands = parts.norm(dim=-1).sum(0)
-    is_sum = not vector_mismatch("the stream", parts.sum(0), after, FLOAT32_ROUNDING, summands=summands).fails
+    has_several_streams = before.ndim > 3
+    written = [*([seen[mixer_out]] if mixer_out else []), *([mlp_out] if has_mlp else [])]
+    is_sum = not has_several_streams and _adds_up(torch.stack([before, *written]), after)
     outputs = part_outputs(block, layer)
     normed = [seen[hook] for name, hook in outputs.items() if _is_norm(name, block._modules[name]) and hook in seen]
     return Layer(
@@ -130,5 +144,5 @@ def read_layer(block: Any, layer: int, seen: Mapping[str, Tensor]) -> Layer:
         has_experts=has_experts,
         n_neurons=neurons.shape[-1] if shows_neurons else 0,
         is_sum=is_sum,
-        ends_in_norm=not is_sum and any(x.flatten().equal(after.flatten()) for x in normed),
+        rewrites=has_several_streams or (not is_sum and any(x.flatten().equal(after.flatten()) for x in normed)),
     )

@@ -6,8 +6,6 @@ The adapters read everything else from the modules themselves, and every reading
 import math
 from typing import Any
 
-_ENCODERS = ("MaskedLM", "Bert")
-
 
 def _kind(config: Any) -> str:
     return getattr(config, "model_type", "")
@@ -15,7 +13,7 @@ def _kind(config: Any) -> str:
 
 def is_encoder(config: Any) -> bool:
     classes = getattr(config, "architectures", None) or []
-    return any(part in name for name in classes for part in _ENCODERS) or getattr(config, "is_encoder_decoder", False)
+    return any("MaskedLM" in name for name in classes) or getattr(config, "is_encoder_decoder", False)
 
 
 def score_divisor(config: Any, layer: int, d_head: int) -> float | None:

@@ -32,7 +32,7 @@ def trained_tokens(view: View) -> Bool[Tensor, " vocab"]:
         return counts.to(CPU) > 0
     parts = tiles(view.vocabulary.size, view.d_model, view.device)
     rows = (view.take(view.raw_W_E[part]) for part in parts)
-    centres = not view.is_offloaded and view.final_norm.centres
+    centres = view.adapter.bare_final_norm.centres
     sizes = torch.cat([(centre(x) if centres else x).norm(dim=1) for x in rows]).to(CPU)
     trained = sizes >= sizes.median() / 10
     if view.vocabulary.tokenizer is not None:

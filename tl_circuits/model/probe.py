@@ -182,7 +182,7 @@ class _Probe:
         """Whether the first layer does, with no norm before it."""
         shown = self.seen.get("blocks.0.attn.hook_in")
         is_bare = shown is not None and shown.equal(self._get("resid_pre", 0))
-        return is_bare or not self.view.first_norm.rescales
+        return is_bare or not self.view.adapter.bare_first_norm.rescales
 
     def fault(self, part: Part, layers: Iterable[int] | None = None) -> str | None:
         mismatches_of: Callable[[int], Iterator[Mismatch]] = getattr(self, part)
@@ -227,10 +227,13 @@ def _weight_faults(probe: _Probe) -> dict[str, str | None]:
     parts: tuple[Part, ...] = ("neurons", "qk", "ov", "embed", "unembed")
     if _is_quantised(view):
         return dict.fromkeys(("edges", "mlp", *parts), "it is quantised")
-    if any(layer.ends_in_norm for layer in probe.layers):
-        return dict.fromkeys(("edges", "mlp", *parts), "it uses post-norm")
+    if any(layer.rewrites for layer in probe.layers):
+        is_one_stream = probe.seen[hook_name("resid_pre", 0)].ndim == 3
+        return dict.fromkeys(
+            ("edges", "mlp", *parts), "it uses post-norm" if is_one_stream else "it has several streams"
+        )
     faults: dict[str, str | None] = {"edges": probe.fault("edges")}
-    if probe.layers and not view.is_offloaded and view.final_norm.rescales and probe.reads_the_bare_stream():
+    if probe.layers and view.adapter.bare_final_norm.rescales and probe.reads_the_bare_stream():
         return faults | dict.fromkeys(("mlp", *parts), "it uses post-norm, on what each layer writes")
     faults |= {part: probe.fault(part) for part in parts}
     if faults["neurons"]:  # An MLP that we can't read as neurons may still be run as it is.

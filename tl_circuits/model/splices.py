@@ -9,6 +9,7 @@ from torch import nn
 from tl_circuits.model.forwards import replacing
 
 _OUTPUT = "hook_sae_output"
+_OWN_NAMES = {"resid_pre": "hook_in", "attn_out": "attn.hook_out", "mlp_out": "mlp.hook_out", "resid_post": "hook_out"}
 
 
 def splices(model: nn.Module) -> list[nn.Module]:
@@ -18,6 +19,10 @@ def splices(model: nn.Module) -> list[nn.Module]:
 def hook_points(model: Any) -> dict[str, Any]:
     """By name. An autoencoder's output stands in for the point that it replaced, under each of that point's names."""
     points = dict(model.hook_dict)
+    for layer in range(model.cfg.n_layers):  # A block with several streams has only a bridge's own names.
+        if f"blocks.{layer}.hook_resid_pre" not in points:
+            own = {f"blocks.{layer}.hook_{usual}": f"blocks.{layer}.{name}" for usual, name in _OWN_NAMES.items()}
+            points |= {usual: points[name] for usual, name in own.items() if name in points}
     registry = vars(model).get("_hook_registry", {})
     for name in [name for name in points if name.endswith(f".{_OUTPUT}")]:
         replaced = name.removesuffix(f".{_OUTPUT}")

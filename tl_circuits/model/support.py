@@ -51,11 +51,11 @@ def _cause(view: View, fault: str) -> str:
     """Only what is really there is blamed."""
     if "quantised" in fault:
         return "Load it without quantisation, in bfloat16 if memory is short."
-    if "post-norm" in fault:
-        return "The framework needs each layer to read the stream through a norm, and to add to it."
+    if "post-norm" in fault or "streams" in fault:
+        return "The framework needs each layer to read one stream through a norm, and to add to it."
     if "NaN" in fault:
         return "Its activations overflow: load it in float32 or bfloat16."
-    if view.is_offloaded:
+    if any(weight.is_meta for weight in view.model.parameters()):
         return "Some of its weights are offloaded, and can't be read. Load it whole, in bfloat16 if memory is short."
     modules = every_module(view.model)
     if any("lora" in f"{type(module).__module__}.{type(module).__name__}".lower() for module in modules):

@@ -143,12 +143,13 @@ class View:
 
     def _check_is_decoder(self) -> None:
         config = getattr(getattr(self.model, "original_model", None), "config", None)
-        has_parts = all(hasattr(self.model, part) for part in ("blocks", "unembed"))
-        if self.cfg.attention_dir != "causal" or not has_parts or families.is_encoder(config):
+        if self.cfg.attention_dir != "causal" or not hasattr(self.model, "unembed") or families.is_encoder(config):
             raise CircuitsError(
                 f"{self.name} is an encoder, or otherwise not a causal language model. "
                 "The framework describes decoder-only models such as gpt2."
             )
+        if not hasattr(self.model, "blocks"):
+            raise CircuitsError(f"{self.name} has no single stack of layers, each run once, as the framework needs.")
 
     @property
     def name(self) -> str:
@@ -184,9 +185,9 @@ class View:
         return self.cfg.n_key_value_heads not in (None, self.heads.n_heads)
 
     @property
-    def is_offloaded(self) -> bool:
-        """Whether some weights are on disk, and are there to be read only while their module runs."""
-        return any(weight.is_meta for weight in self.model.parameters())
+    def has_stream(self) -> bool:
+        """Whether there is one residual stream, to which each layer only adds. Without it there are no edges."""
+        return not any(layer.rewrites for layer in self.reading.layers)
 
     @property
     def is_half(self) -> bool:

@@ -63,16 +63,17 @@ class Operation:
     name: str
     modules: list[nn.Module]  # Those that it ran inside, innermost first.
     fails: Bool[Tensor, ""] | None = None
+    is_outside_autograd: bool = False
 
     @classmethod
     def now(cls, name: str, fails: Tensor | None = None) -> "Operation":
-        modules = []
+        modules, is_outside_autograd = [], fails is None and not torch.is_grad_enabled()
         for frame, _ in traceback.walk_stack(None):
             if frame.f_code.co_name == "_call_impl":
                 modules.append(frame.f_locals["self"])
             elif frame.f_code.co_name == "apply" and not modules and "cls" in frame.f_locals:
-                name = frame.f_locals["cls"].__name__  # An autograd function of the model's own.
-        return cls(name, modules, fails)
+                name, is_outside_autograd = frame.f_locals["cls"].__name__, False  # A custom autograd function.
+        return cls(name or "a custom autograd function", modules, fails, is_outside_autograd)
 
 
 class Diverged(Exception):

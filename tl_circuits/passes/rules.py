@@ -12,6 +12,7 @@ Think of `g` as a gradient that is exact for the whole step from one run to the 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -158,6 +159,22 @@ def whole_rule(inputs: Pair, outputs: Pair, g: Tensor) -> Tensor:
     return made_exact(mean, step, (rise * g).reshape(*step.shape[:-1], -1).sum(-1, keepdim=True))
 
 
+def mixing_rule(inputs: Pair, outputs: Pair, g: Float[Tensor, "batch seq d_model"]) -> Tensor:
+    """The same for a function that also reads earlier tokens. What is missed at a token is made up on those too."""
+    step, missed = (inputs[0] - inputs[1]).detach(), (outputs[0] - outputs[1]).detach()
+    mean = torch.zeros_like(step)
+    for x, y in zip(inputs, outputs, strict=True):
+        with torch.enable_grad():  # The way back is linear in `g`, so its own gradient runs forwards.
+            at_output = g.detach().requires_grad_()
+            (at_input,) = torch.autograd.grad(y, x, at_output, create_graph=True)
+            (foretold,) = torch.autograd.grad(at_input, at_output, step, retain_graph=True)
+        mean, missed = mean + at_input.detach() / 2, missed - foretold / 2
+    so_far = step.square().sum(-1).cumsum(1)
+    shares = (missed * g).sum(-1) / so_far.where(so_far > 0, 1)
+    from_later_tokens = shares.flip(1).cumsum(1).flip(1)
+    return mean + step * from_later_tokens[..., None]
+
+
 def made_exact(g: Float[Tensor, "... n"], step: Float[Tensor, "... n"], wanted: Float[Tensor, "... 1"]) -> Tensor:
     """The vector nearest to `g` whose dot product with `step` is `wanted`."""
     missing = wanted - (g * step).sum(-1, keepdim=True)
@@ -259,12 +276,8 @@ def _cross_entropy(x: Tensor, target: Tensor, **options: Any) -> Tensor | None:
     return F.nll_loss(x.log_softmax(min(1, x.ndim - 1)), target, **options)
 
 
-def _larger(x: Any, y: Any = None, **_: Any) -> Tensor | None:
-    return x + (y - x).relu() if isinstance(y, Tensor) else None
-
-
-def _smaller(x: Any, y: Any = None, **_: Any) -> Tensor | None:
-    return x - (x - y).relu() if isinstance(y, Tensor) else None
+def _either(extreme: Callable[..., Tensor], x: Tensor, y: Any = None, **_: Any) -> Tensor | None:
+    return extreme(torch.stack(torch.broadcast_tensors(x, y.to(x.device))), 0) if isinstance(y, Tensor) else None
 
 
 # Each gives None for a call that it does not cover.
@@ -280,10 +293,8 @@ SPELLED_OUT: dict[str, Callable[..., Tensor | None]] = {
     "div": _quotient,
     "truediv": _quotient,
     "true_divide": _quotient,
-    "max": _larger,
-    "maximum": _larger,
-    "min": _smaller,
-    "minimum": _smaller,
+    **dict.fromkeys(("max", "maximum"), partial(_either, torch.amax)),
+    **dict.fromkeys(("min", "minimum"), partial(_either, torch.amin)),
     "pow": _power,
     "square": lambda x: x * x,
     "cross_entropy": _cross_entropy,

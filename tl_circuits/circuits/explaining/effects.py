@@ -14,7 +14,6 @@ from torch import Tensor
 
 from tl_circuits.circuits.explaining.experiments import measured
 from tl_circuits.circuits.tracing.totals import Totals
-from tl_circuits.circuits.tracing.trace import has_stream
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.graph import EMBED, LOGITS, Added, Mixer, Node, Reader
 from tl_circuits.core.heads import Head
@@ -78,7 +77,7 @@ class Effects:
     nodes: Float[ndarray, "writer position"]
 
     def __init__(self, task: Task) -> None:
-        self.task, self.wiring, self.has_edges = task, task.view.wiring, has_stream(task)
+        self.task, self.wiring, self.has_edges = task, task.view.wiring, task.view.has_stream
         self.totals = None
         if task.view.heads.n_layers == 0:  # There is one edge, and only the last token reaches it.
             self.clean, self.corrupt = (float(measured(task, side).mean()) for side in ("clean", "corrupt"))
@@ -216,7 +215,7 @@ class Effects:
             "effect": self.nodes.sum(1),
             "direct": self._into(Reader(LOGITS)).sum(1) if self.has_edges else np.nan,
         }
-        # In a model with no edges, what the norms do to the stream is no node's doing.
+        # In a model with no edges, rewriting the stream is no node's doing.
         own = self.task.view.wiring.writer_index
         is_kept = [self.has_edges or not isinstance(node, Added) or node not in own for node in writers]
         return by_size(pd.DataFrame(columns)[is_kept]).reset_index(drop=True)

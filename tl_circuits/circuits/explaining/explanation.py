@@ -162,7 +162,7 @@ def _weights(view: View, heads: pd.DataFrame, edges: pd.DataFrame, refusals: dic
 def _notes(question: Question, effects: Effects, frames: Frames) -> tuple[str, ...]:
     view, notes = question.view, list(question.task.notes)
     if not effects.has_edges:
-        notes.append("This model normalises the stream itself after each layer, so it has nodes and no edges.")
+        notes.append("Each of this model's layers rewrites the stream, so it has nodes and no edges.")
     if "ov_eigenvalues" in frames and view.vocabulary.size > TOKENS_SAMPLED:
         notes.append(f"Eigenvalues are estimated from {TOKENS_SAMPLED:,} tokens of the vocabulary, drawn at random.")
     if "token_effects" in frames and view.has_mlps:

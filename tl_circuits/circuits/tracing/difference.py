@@ -45,14 +45,14 @@ class Difference:
 
     def effects(self, g: AtReaders, n_readers: int, n_sources: int, *, by_position: bool = False) -> Tensor:
         """[sequence, reader, source], or with a last axis of positions, those at which the sources wrote."""
-        n_sequences, length, _ = self.written.embedded.shape
+        n_sequences, length = self.written.embedded.shape[:2]
         effects = self.written.embedded.new_zeros(n_sequences, n_readers, n_sources, *[length] * by_position)
         for boundary, g_there in g.items():
             if boundary.writers is not None:
                 for sources, written in self.written.among(boundary.writers):
                     g_there = g_there.to(written)
                     if by_position:
-                        found = einsum(g_there, written, "r b seq d, s b seq d -> b r s seq")
+                        found = einsum(g_there, written, "r b seq ..., s b seq ... -> b r s seq")
                     else:
                         found = (written.flatten(2).transpose(0, 1) @ g_there.flatten(2).permute(1, 2, 0)).mT
                     effects[:, :, sources] += found.to(effects)

@@ -25,7 +25,8 @@ def flows(run: PairedRun, layer: int) -> Float[Tensor, "sequence head destinatio
     found = z.delta.new_zeros(n_sequences, n_heads, length, length)
     if z.g is None:
         return found
-    if layer not in run.gathered or keys not in z.pulled or values not in z.pulled or keys is None or values is None:
+    is_plain = layer in run.plan.view.reading.plain_heads and layer in run.gathered
+    if not is_plain or keys is None or values is None or keys not in z.pulled or values not in z.pulled:
         return found + torch.nan
     gathered, scores, mean_pattern = run.gathered[layer]
     if gathered.g is None or scores.shape[:3] != found.shape[:3]:

@@ -76,7 +76,7 @@ class PairedRun:
             earliest.append((hook_name("resid_pre", layers.start), entry))
         try:
             with ExitStack() as stack:
-                stack.enter_context(taken_whole(self.paired, {} if only_values else plan.wholes))
+                stack.enter_context(taken_whole(self.paired, {} if only_values else plan.wholes, plan.mixers))
                 stack.enter_context(attached(plan.view.points, earliest, first=True))
                 for splice in splices(model):  # An autoencoder's error term is computed without autograd.
                     stack.enter_context(replacing(splice, partial(self.paired.despite_no_grad, splice.forward)))
@@ -106,6 +106,7 @@ class PairedRun:
 
     def _note_writers(self) -> None:
         wiring, since_last_stream = self.plan.wiring, list[Boundary]()
+        rewritten = [Added(layer.index, "resid_post") for layer in self.plan.view.reading.layers if layer.rewrites]
         for boundary in self.boundaries:
             if boundary.role == "written":
                 layer = self.plan.view.reading.layers[boundary.layer]
@@ -115,8 +116,11 @@ class PairedRun:
                 since_last_stream.append(boundary)
             elif boundary.role in STREAMS:
                 node = Added(boundary.layer, boundary.role)
-                boundary.writers = slice(0, wiring.n_writers_before(node) + (node in wiring.writer_index))
-                boundary.summands, since_last_stream = since_last_stream, [boundary]
+                stop = wiring.n_writers_before(node) + (node in wiring.writer_index)
+                starts = [wiring.writer_index[anew] for anew in rewritten if wiring.writer_index[anew] < stop]
+                boundary.writers = slice(max(starts, default=0), stop)
+                boundary.summands = [] if node in rewritten else since_last_stream
+                since_last_stream = [boundary]
 
     def release(self) -> None:
         """Frees its memory now. Left to itself, it would wait for the garbage collector."""
@@ -134,14 +138,14 @@ class PairedRun:
         return bool(self.boundaries)
 
     def _blame(self, operation: Operation, fails: Tensor, *, first: bool = False) -> None:
-        check = Check(fails, partial(self.plan.take_whole, operation), no_rule(operation.name, operation.modules))
+        check = Check(fails, partial(self.plan.take_whole, operation), no_rule(operation))
         self.checks.insert(0 if first else len(self.checks), check)
 
     def _on_lookup(self, embedded: Tensor) -> Tensor:
         """Some models look each token up again, for later layers to read."""
         if embedded.shape[:2] != (len(self.piece.clean), self.piece.width - self.start):
             return embedded
-        return self._divide("", "lookup", -1, embedded)
+        return self._divide("", "lookup", -1, embedded.to(self.plan.view.dtype))
 
     def _divide(self, name: str, role: str, layer: int, computed: Tensor, hook: Any = None) -> Tensor:
         with self.paired.paused():

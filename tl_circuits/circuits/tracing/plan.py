@@ -31,13 +31,17 @@ class Check:
     refusal: str
 
 
-def no_rule(name: str, modules: list[nn.Module]) -> str:
-    name = name or "a custom autograd function"
-    is_hook = bool(modules) and "fwd_hooks" in vars(modules[0])
-    place = f"a hook on {modules[0].name}" if is_hook else type(unwrap(modules[0])).__name__ if modules else "the model"
+def no_rule(operation: Operation) -> str:
+    inside = operation.modules
+    if inside and "fwd_hooks" in vars(inside[0]):
+        place = f"a hook on {inside[0].name}"
+    else:
+        classes = dict.fromkeys(type(unwrap(module)).__name__ for module in inside)
+        place = " in ".join(list(classes)[:2]) or "the model"
+    fault = "it runs with autograd off" if operation.is_outside_autograd else "it has no rule"
     return (
-        f"A difference can't be followed through the operation {name!r}, in {place}: it has no rule, and is not in a "
-        "part that works on each token alone. patch needs no rules, and still works."
+        f"A difference can't be followed through the operation {operation.name!r}, in {place}: {fault}, and is not in "
+        "a part that works on each token alone. patch needs no rules, and still works."
     )
 
 
@@ -45,15 +49,18 @@ class Plan:
     def __init__(self, view: View) -> None:
         self.view, self.wiring = view.local, view.wiring
         self.wholes: dict[nn.Module, Callable[[Tensor], Tensor] | str] = {}
-        self._mlps = [unwrap(view.model.blocks[layer.index].mlp) for layer in view.reading.layers if layer.has_mlp]
+        layers = list(zip(view.reading.layers, view.model.blocks, strict=True))
+        self._mlps = [unwrap(block.mlp) for layer, block in layers if layer.has_mlp]
+        # Only those that are one node, since heads would be lost inside a whole.
+        self.mixers = [block._modules[layer.mixer] for layer, block in layers if layer.mixer and not layer.n_heads]
         self.boundaries = self._boundaries()
         self.is_on_one_device = len({weight.device for weight in view.model.parameters() if not weight.is_meta}) == 1
         self.may_run_by_layer = "layers" in working_skips(view)
         # Heads are split among their readers by their weights, or where those can't be trusted, one by one by autograd.
         self.read_heads = {layer for layer in view.reading.read_heads if not self._heads_have_hooks(layer)}
-        for layer in view.reading.layers:
+        for layer, block in layers:
             if layer.has_experts:
-                self.wholes[unwrap(view.model.blocks[layer.index].mlp)] = "routing among experts"
+                self.wholes[unwrap(block.mlp)] = "routing among experts"
             elif layer.has_mlp:
                 self._note_activation(view.adapter.activation(layer.index))
 
@@ -99,15 +106,16 @@ class Plan:
         return was_trusted
 
     def take_whole(self, operation: Operation) -> bool:
-        """The smallest module around this operation that will do: an activation or a hook, or else its MLP."""
+        """The smallest module around this operation that will do: an activation or a hook, or else its MLP or mixer."""
         if not operation.modules:
             return False
         module = operation.modules[0]
         is_bare = not (module._modules or module._parameters) and module not in self.wholes
         if not is_bare:
-            module = next((outer for outer in operation.modules if outer in self._mlps), module)
+            module = next((outer for outer in operation.modules if outer in self._mlps + self.mixers), module)
         divisions = {self.view.points[hook] for hook in self.boundaries}
-        if module in self.wholes or any(part in divisions for part in module.modules() if part is not module):
+        is_divided = any(part in divisions for part in module.modules() if part is not module)
+        if module in self.wholes or (is_divided and module not in self.mixers):
             return False
         self.wholes[module] = operation.name
         return True

@@ -28,10 +28,6 @@ from tl_circuits.results.scores import Axis, counting_axis
 _NEURONS_DESCRIBED = 40  # Each takes a product with the whole unembedding.
 
 
-def has_stream(task: Task) -> bool:
-    return not any(layer.ends_in_norm for layer in task.view.reading.layers)
-
-
 def _common_fields(task: Task, label: str = "", of: str = "") -> dict[str, Any]:
     measure = task.measure
     conventions = {"effect": "share of clean minus corrupt", "measure": measure.name, "pairs": len(task)}
@@ -85,7 +81,7 @@ def _position_axes(totals: Totals) -> tuple[Axis, ...]:
 def _nodes(totals: Totals, name: str, position_axes: tuple[Axis, ...]) -> NodeEffects:
     task, writers = totals.task, totals.wiring.writers
     effects, errors = totals.result(name)
-    if not has_stream(task):  # What the norms do to the stream is no node's doing.
+    if not task.view.has_stream:  # Rewriting the stream is no node's doing.
         is_kept = [not isinstance(node, Added) or node not in task.view.wiring.writer_index for node in writers]
         writers = tuple(node for node, keeps in zip(writers, is_kept, strict=True) if keeps)
         effects, errors = effects[is_kept], errors[is_kept]
@@ -120,9 +116,9 @@ def _graph(totals: Totals) -> Graph:
     check_finite(task, torch.cat([values, edges.flatten()]))
     on_clean, on_corrupt, total = values.tolist()
     columns, notes = totals.wiring.edge_columns(), task.notes
-    if not has_stream(task):
+    if not task.view.has_stream:
         columns, edges, edge_errors = {name: [] for name in columns}, edges[:0], edge_errors[:0]
-        notes += ("This model normalises the stream itself after each layer, so it has no edges or paths. See .nodes.",)
+        notes += ("Each of this model's layers rewrites the stream, so it has no edges or paths. See .nodes.",)
     return Graph(
         title="Effect of each edge",
         tensor=edges,
@@ -208,5 +204,5 @@ def trace(
     by_position = by_position or spans is not None
     flows_of = view.wiring.nodes(None) if by_position else []
     return _graph(
-        Totals(task, by_position=by_position, flows_of=flows_of, n_paths=n_paths if has_stream(task) else 0, at=hooks)
+        Totals(task, by_position=by_position, flows_of=flows_of, n_paths=n_paths if view.has_stream else 0, at=hooks)
     )

@@ -6,6 +6,7 @@ layer's heads are widened whenever they are read.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import cast
 
 import torch
 from jaxtyping import Float
@@ -33,7 +34,7 @@ class Written:
         self._makers: list[tuple[slice, Callable[[], ByWriter]]] = []
         self._held: ByWriter | None = None
         self.size = len(self._wiring.writers) * self.embedded.numel()
-        if plan.is_on_one_device and may_hold(self.size, self.embedded):
+        if plan.is_on_one_device and plan.view.has_stream and may_hold(self.size, self.embedded):
             self._held = self.embedded.new_empty(len(self._wiring.writers), *self.embedded.shape)
         self.add(run)
         if for_paths and FIRST_MLP in self._wiring.writer_index:
@@ -54,7 +55,7 @@ class Written:
     def _add_stream(self, run: PairedRun, stream: Boundary) -> None:
         node = Added(stream.layer, stream.role)
         if not stream.summands:
-            self._keep_one(0, stream.delta)
+            self._keep_one(cast(slice, stream.writers).start, stream.delta)
         elif node in self._wiring.writer_index:
             added = stream.delta - sum(summand.delta.to(stream.delta) for summand in stream.summands)
             self._keep_one(self._wiring.writer_index[node], added)

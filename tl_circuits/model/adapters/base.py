@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -116,16 +117,27 @@ class Adapter(ABC):
     def take_optional(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else self.take(tensor)
 
-    def norm(self, module: Any) -> Norm:
+    def _bare_norm(self, module: Any) -> Norm:
+        """Without its weights, which may be on disk."""
         inner = unwrap(module)
         if inner is None or isinstance(inner, nn.Identity):
             return Norm()
+        eps = first_attribute(inner, "eps", "variance_epsilon")
+        return Norm("RMS" not in type(inner).__name__, self.cfg.eps if eps is None else eps)
+
+    def norm(self, module: Any) -> Norm:
         gain, bias = map(self.take_optional, norm_parameters(module))
         if gain is not None and self.adds_one_to_gain(module):
             gain = gain + 1
-        eps = first_attribute(inner, "eps", "variance_epsilon")
-        centres = "RMS" not in type(inner).__name__
-        return Norm(centres, self.cfg.eps if eps is None else eps, gain, bias)
+        return replace(self._bare_norm(module), gain=gain, bias=bias)
+
+    @property
+    def bare_final_norm(self) -> Norm:
+        return self._bare_norm(getattr(self.model, "ln_final", None))
+
+    @property
+    def bare_first_norm(self) -> Norm:
+        return self._bare_norm(first_attribute(self.model.blocks[0], "ln1", "norm"))
 
     @cached_property
     def final_norm(self) -> Norm:
@@ -207,12 +219,14 @@ class Adapter(ABC):
         """What the layers have beyond plain attention, found without reading their weights."""
         found = set()
         for layer, block in enumerate(self.model.blocks):
+            if "attn" not in block._modules:
+                continue
             present = {
-                "QK norm": self.norm(getattr(block.attn, "q_norm", None)).rescales,
+                "QK norm": self._bare_norm(getattr(block.attn, "q_norm", None)).rescales,
                 "window": self.window(layer),
                 "score cap": self.score_cap(layer),
                 "ALiBi": self.cfg.positional_embedding_type == "alibi",
-                "output norm": self.norm(getattr(block, "ln1_post", None)).rescales,
+                "output norm": self._bare_norm(getattr(block, "ln1_post", None)).rescales,
             }
             found |= {feature for feature, value in present.items() if value}
         return found | ({"logit cap"} if self.logit_cap() else set())
