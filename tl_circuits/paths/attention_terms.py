@@ -266,6 +266,6 @@ def expand_attention(
         conventions={} if max_order is None else {"max_order": max_order},
         notes=(*run.notes, *_notes(view, chosen.layer, of_writers=order is None)),
         term_labels=_labels(sides, of_writers=order is None),
-        _positions=destinations,
+        chosen_positions=destinations,
         **token_labels(run),
     )

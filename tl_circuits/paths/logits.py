@@ -209,8 +209,8 @@ def expand_logits(
         conventions=conventions,
         notes=logit.notes,
         term_labels=_labels(logit, expanded.paths, order),
-        _by_head=(["direct", *heads_and_mlps, *_last_names(logit)], expanded.by_writer),
-        _positions=logit.positions,
+        direct_effects=(["direct", *heads_and_mlps, *_last_names(logit)], expanded.by_writer),
+        chosen_positions=logit.positions,
         **token_labels(run),
     )
 
@@ -296,6 +296,6 @@ def term_sources(
         notes=logit.notes,
         axes=tuple(map(counting_axis, ("batch", "destination", "source"), values.shape)),
         display=Display("value", "logit", signed=True),
-        _positions=logit.positions,
+        chosen_positions=logit.positions,
         **token_labels(run),
     )

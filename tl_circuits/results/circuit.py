@@ -114,7 +114,7 @@ class Circuit(Table):
     control_error: float = math.nan
     curve: Curve | None = None
     ranking: Table | None = None
-    _n_edges: int | None = None  # Of the whole model, which is all that a file without a version says of it.
+    n_edges: int | None = None  # Of the whole model, which is all that a file without a version says of it.
 
     @classmethod
     def of(cls, frame: pd.DataFrame, parts: str, like: Tensor, **fields: Any) -> "Circuit":
@@ -137,8 +137,8 @@ class Circuit(Table):
         return self.is_good_enough
 
     def check_fits(self, shape: ModelShape, n_edges: int, name: str) -> None:
-        if self.model not in (None, shape) or self._n_edges not in (None, n_edges):
-            ours = self.model or f"{self._n_edges:,} edges"
+        if self.model not in (None, shape) or self.n_edges not in (None, n_edges):
+            ours = self.model or f"{self.n_edges:,} edges"
             raise CircuitsError(f"{name} is for a model with {ours}, and this one has {shape}.")
 
     def _combined(self, other: Any, word: str) -> "Circuit":
@@ -165,7 +165,7 @@ class Circuit(Table):
             notes=("It is untested. Give it to evaluate.",),
             model=self.model or other.model,
             is_good_enough=len(frame) > 0,
-            _n_edges=self._n_edges,
+            n_edges=self.n_edges,
         )
 
     def __and__(self, other: "Circuit") -> "Circuit":
@@ -185,7 +185,7 @@ class Circuit(Table):
         return {name: value for name, value in numbers if not (math.isnan(value) or name.endswith("error"))}
 
     def _derived(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "model": self.model and asdict(self.model), "n_edges": self._n_edges}
+        return {"format_version": FORMAT_VERSION, "model": self.model and asdict(self.model)}
 
     def plot(self, k: int = EDGES_DRAWN) -> Figure:
         """A diagram of its `k` largest edges, or a bar for each of its `k` largest nodes."""

@@ -55,7 +55,7 @@ def _ours(contents: dict[str, Any], like: torch.Tensor) -> Circuit:
         is_good_enough=bool(contents["is_good_enough"]),
         curve=curve and curve_of(_table(curve["rows"], []), like),
         ranking=ranking and ranking_of(_table(ranking["rows"], names), like),
-        _n_edges=contents["n_edges"],
+        n_edges=contents["n_edges"],
         **{name: math.nan if contents.get(name) is None else float(contents[name]) for name in _NUMBERS},
     )
 

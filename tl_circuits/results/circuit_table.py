@@ -1,6 +1,6 @@
 """A block of one head's QK or OV circuit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tl_circuits.plots import charts
 from tl_circuits.plots.style import Figure, token_label
-from tl_circuits.results.display import safe_to_print
+from tl_circuits.results.display import LAYOUT, safe_to_print
 from tl_circuits.results.scores import Scores, tidy
 
 
@@ -21,11 +21,11 @@ class CircuitTable(Scores):
     their destination, which no head can see.
     """
 
-    _is_hidden: Tensor | None = None
+    is_hidden: Tensor | None = field(default=None, metadata=LAYOUT)
 
     @property
     def _visible(self) -> Tensor:
-        return self.tensor if self._is_hidden is None else self.tensor.masked_fill(self._is_hidden, torch.nan)
+        return self.tensor if self.is_hidden is None else self.tensor.masked_fill(self.is_hidden, torch.nan)
 
     @property
     def df(self) -> pd.DataFrame:

@@ -27,9 +27,8 @@ class Display:
 
 
 def findings_of(result: Any) -> dict[str, Any]:
-    """A result's public fields, but for its layout."""
-    public = [field for field in fields(result) if not field.name.startswith("_")]
-    return {field.name: getattr(result, field.name) for field in public if field.metadata != LAYOUT}
+    """A result's fields, but for its layout."""
+    return {field.name: getattr(result, field.name) for field in fields(result) if field.metadata != LAYOUT}
 
 
 def token_columns(frame: pd.DataFrame) -> list[str]:

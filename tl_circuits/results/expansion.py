@@ -43,8 +43,9 @@ class Expansion(Result):
     term_labels: pd.DataFrame = field(metadata=LAYOUT)  # The `term` label, and what the terms can be grouped by.
     tokens: Sequence[Sequence[str]] = field(metadata=LAYOUT)
     ids: Tensor = field(metadata=LAYOUT)
-    _positions: Tensor | None = None  # Each row's one position or destination, if one was chosen.
-    _by_head: tuple[Sequence[str], Tensor] | None = None  # This divides the remainder too, so it is no sum of terms.
+    chosen_positions: Tensor | None = field(default=None, metadata=LAYOUT)  # Each row's, if it has just one.
+    # Of each head and MLP. They divide the remainder too, so they are no sum of terms.
+    direct_effects: tuple[Sequence[str], Tensor] | None = field(default=None, metadata=LAYOUT)
 
     @property
     def labels(self) -> list[str]:
@@ -64,7 +65,7 @@ class Expansion(Result):
         places = ("destination", "source") if self._of_attention else ("position",)
         axes = [counting_axis(name, size) for name, size in zip(("batch", *places), self.tensor.shape[1:], strict=True)]
         frame = tidy([self.term_labels.to_dict("list"), *axes], {"value": self.tensor})
-        frame = at_chosen_positions(frame, places[0], self._positions)
+        frame = at_chosen_positions(frame, places[0], self.chosen_positions)
         at = {place: place for place in places} if self._of_attention else {"current": "position"}
         return with_tokens(frame, self.tokens, self.ids, **at)
 
@@ -74,9 +75,9 @@ class Expansion(Result):
         By `"head"`, each head and MLP has its whole direct effect, whichever paths it came by.
         """
         columns = [name for name in self.term_labels.columns if name != "term"]
-        check_choice("The grouping", grouping, columns if self._by_head is None else [*columns, "head"])
-        if grouping == "head" and self._by_head is not None:
-            labels, tensor = self._by_head
+        check_choice("The grouping", grouping, columns if self.direct_effects is None else [*columns, "head"])
+        if grouping == "head" and self.direct_effects is not None:
+            labels, tensor = self.direct_effects
             terms = pd.DataFrame({"term": labels, "head": labels})
             return replace(self, title=f"{self.title}, by head", tensor=tensor, term_labels=terms)
         codes, keys = pd.factorize(self.term_labels[grouping].astype(object))
@@ -85,7 +86,9 @@ class Expansion(Result):
         sums = self.tensor.new_zeros(len(keys), *self.tensor.shape[1:]).index_add_(0, groups, self.tensor)
         names = [keys[i] if isinstance(keys[i], str) else f"{grouping} {keys[i]}" for i in order]
         terms = pd.DataFrame({"term": names, grouping: [keys[i] for i in order]})
-        return replace(self, title=f"{self.title}, by {grouping}", tensor=sums[order], term_labels=terms, _by_head=None)
+        return replace(
+            self, title=f"{self.title}, by {grouping}", tensor=sums[order], term_labels=terms, direct_effects=None
+        )
 
     def _ranked(self) -> pd.DataFrame:
         means, sizes = [], []
@@ -114,20 +117,24 @@ class Expansion(Result):
         if self.labels != other.labels:
             raise refuse("their terms", "Use models of one shape, and the same max_order and grouping.")
         check_shapes(self.tensor, other.tensor)
-        check_same_positions(self._positions, other._positions)
+        check_same_positions(self.chosen_positions, other.chosen_positions)
         by_head = None
-        if self._by_head is not None and other._by_head is not None and self._by_head[0] == other._by_head[0]:
-            by_head = self._by_head[0], difference("terms", self._by_head[1], other._by_head[1])
-        return {"_by_head": by_head, "notes": token_notes(self.ids, other.ids)}
+        if (
+            self.direct_effects is not None
+            and other.direct_effects is not None
+            and self.direct_effects[0] == other.direct_effects[0]
+        ):
+            by_head = self.direct_effects[0], difference("terms", self.direct_effects[1], other.direct_effects[1])
+        return {"direct_effects": by_head, "notes": token_notes(self.ids, other.ids)}
 
     def _at(self, counted: Tensor, conventions: dict[str, Any]) -> "Expansion":
         """Terms of the logits, at only the positions that count."""
         tensor = self.tensor.masked_fill(~counted, torch.nan)
-        return replace(self, tensor=tensor, conventions={**self.conventions, **conventions}, _by_head=None)
+        return replace(self, tensor=tensor, conventions={**self.conventions, **conventions}, direct_effects=None)
 
     def _remarks(self) -> list[str]:
         remarks = super()._remarks()
-        if self._by_head is not None and "head" not in self.term_labels and "remainder" in self.labels:
+        if self.direct_effects is not None and "head" not in self.term_labels and "remainder" in self.labels:
             remarks.insert(0, "Longer paths are in the remainder; .by('head') divides that too.")
         if self.tensor.shape[2] > 1:
             option = "destination" if self._of_attention else "position"

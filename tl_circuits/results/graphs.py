@@ -98,10 +98,10 @@ class Graph(Scores):
     neurons: NeuronEffects
     paths: PathEffects
     at: Mapping[str, UnitEffects]
-    _positions: NodeEffects | None
-    _flows: Float[Tensor, "head destination source"] | None
-    _wiring: Wiring
-    _d_model: int
+    nodes_by_position: NodeEffects | None = field(metadata=LAYOUT)
+    flows: Float[Tensor, "head destination source"] | None = field(metadata=LAYOUT)
+    wiring: Wiring = field(metadata=LAYOUT)
+    d_model: int = field(metadata=LAYOUT)
 
     @property
     def df(self) -> pd.DataFrame:
@@ -110,16 +110,16 @@ class Graph(Scores):
     @property
     def positions(self) -> NodeEffects:
         """`nodes`, position by position."""
-        if self._positions is None:
+        if self.nodes_by_position is None:
             raise CircuitsError("This trace has no positions. Make it with by_position=True.")
-        return self._positions
+        return self.nodes_by_position
 
     def flow(self, head: HeadLike) -> Flow:
         """This head's effect, by the position that it writes at and the position that it reads."""
-        positions, heads = self.positions, self._wiring.nodes(None)
-        chosen = self._wiring.node(self._wiring.heads.one(head))
-        assert self._flows is not None
-        values = self._flows[heads.index(chosen)]
+        positions, heads = self.positions, self.wiring.nodes(None)
+        chosen = self.wiring.node(self.wiring.heads.one(head))
+        assert self.flows is not None
+        values = self.flows[heads.index(chosen)]
         if values.isnan().any():
             raise CircuitsError(
                 f"{chosen} does more than take a weighted sum of its values, so its effect can't be divided among "
@@ -142,8 +142,8 @@ class Graph(Scores):
         fields = super()._difference(other) | {
             "at": {name: self.at[name] - other.at[name] for name in self.at if name in other.at}
         }
-        if self._flows is not None and other._flows is not None:
-            fields |= {"_positions": self.positions - other.positions, "_flows": self._flows - other._flows}
+        if self.flows is not None and other.flows is not None:
+            fields |= {"nodes_by_position": self.positions - other.positions, "flows": self.flows - other.flows}
         return fields
 
     def _ranked(self) -> pd.DataFrame:
@@ -167,4 +167,4 @@ class Graph(Scores):
         if format is None:
             return super().save(path)
         frame = self._summed()
-        return save_as_mib(path, ModelShape.of(self._wiring, self._d_model), frame, frame)
+        return save_as_mib(path, ModelShape.of(self.wiring, self.d_model), frame, frame)

@@ -23,7 +23,6 @@ from tl_circuits.results.display import LAYOUT, readable, safe_to_print
 Axis = Mapping[str, Sequence[Any]]
 
 _MOST_BARS = 24
-# Drawn on their whole range, so that the best of some poor scores does not look perfect.
 
 
 def head_axis(grid: HeadGrid, name: str = "head") -> Axis:
@@ -216,10 +215,10 @@ class TokenPairs(Scores):
 
     tokens: Sequence[Sequence[str]] = field(metadata=LAYOUT)
     ids: Tensor = field(metadata=LAYOUT)
-    _positions: Tensor | None = None  # Each row's one destination, if one was chosen.
+    chosen_positions: Tensor | None = field(default=None, metadata=LAYOUT)  # Each row's, if it has one destination.
 
     def _with_tokens(self, frame: pd.DataFrame) -> pd.DataFrame:
-        frame = at_chosen_positions(frame, "destination", self._positions)
+        frame = at_chosen_positions(frame, "destination", self.chosen_positions)
         return with_tokens(frame, self.tokens, self.ids, destination="destination", source="source")
 
     @property
@@ -227,7 +226,7 @@ class TokenPairs(Scores):
         return self._with_tokens(super().df)
 
     def _difference(self, other: Any) -> dict[str, Any]:
-        check_same_positions(self._positions, other._positions)
+        check_same_positions(self.chosen_positions, other.chosen_positions)
         return super()._difference(other) | {"notes": token_notes(self.ids, other.ids)}
 
     def _best(self, k: int, by: Ranking | None = None) -> tuple[pd.DataFrame, int]:
@@ -235,7 +234,7 @@ class TokenPairs(Scores):
         return self._with_tokens(frame), count
 
     def plot(self) -> Figure:
-        if self._positions is None:
+        if self.chosen_positions is None:
             return super().plot()
         rows = self.df.query("batch == 0")
         rows = rows.loc[sorted(rows[self.display.value].abs().nlargest(_MOST_BARS).index)]

@@ -24,7 +24,8 @@ class Spectrum(Result):
     """Complex eigenvalues [layer, head, d_head], largest first. `top` ranks heads by positivity."""
 
     display: Display = field(default=Display(signed=True), metadata=LAYOUT)
-    _positivity: Tensor | None = None  # Of a difference, where it does not follow from the eigenvalues.
+    # In a difference, it does not follow from the eigenvalues.
+    change_in_positivity: Tensor | None = field(default=None, metadata=LAYOUT)
 
     @property
     def _grid(self) -> HeadGrid:
@@ -35,7 +36,7 @@ class Spectrum(Result):
         """`Re sum(lambda) / sum(abs(lambda))` for each head, from -1 to 1."""
         return Scores(
             title=f"Positivity of {self.title}",
-            tensor=lowrank.positivity(self.tensor) if self._positivity is None else self._positivity,
+            tensor=lowrank.positivity(self.tensor) if self.change_in_positivity is None else self.change_in_positivity,
             conventions=self.conventions,
             notes=self.notes,
             axes=(head_axis(self._grid),),
@@ -64,7 +65,7 @@ class Spectrum(Result):
         check_shapes(self.tensor, other.tensor)
         positivity = difference("positivity", self.positivity.tensor, other.positivity.tensor)
         note = "Eigenvalues are paired only by their rank in size. Positivity is the first's less the second's."
-        return {"_positivity": positivity, "notes": (note,)}
+        return {"change_in_positivity": positivity, "notes": (note,)}
 
     def plot(self, heads: HeadsLike | None = None) -> Figure:
         """A panel for each head. Unless `heads` names them, a large model shows its 24 most extreme."""

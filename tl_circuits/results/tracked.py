@@ -1,6 +1,6 @@
 """One analysis at each step of training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -12,7 +12,7 @@ from tl_circuits.plots import charts
 from tl_circuits.plots.style import Figure, plain_label
 from tl_circuits.results.base import Ranking, Result, ranked_by
 from tl_circuits.results.differences import refuse
-from tl_circuits.results.display import safe_to_print
+from tl_circuits.results.display import LAYOUT, safe_to_print
 
 _MOST_NAMED, _MOST_DRAWN = 6, 400
 
@@ -26,22 +26,22 @@ class Tracked(Result):
     """
 
     steps: tuple[int, ...]
-    _results: tuple[Result, ...]
+    results: tuple[Result, ...] = field(metadata=LAYOUT)
 
     def at(self, step: int) -> Result:
         if step not in self.steps:
             raise CircuitsError(f"There is no step {step!r}. They run from {self.steps[0]} to {self.steps[-1]}.")
-        return self._results[self.steps.index(step)]
+        return self.results[self.steps.index(step)]
 
     @property
     def df(self) -> pd.DataFrame:
-        frames = [result.df.assign(step=step) for step, result in zip(self.steps, self._results, strict=True)]
+        frames = [result.df.assign(step=step) for step, result in zip(self.steps, self.results, strict=True)]
         frame = pd.concat(frames, ignore_index=True)
         return safe_to_print(frame[["step", *frame.columns.drop("step")]])
 
     def _lines(self) -> tuple[pd.DataFrame, str, str]:
         """Values [line, step], what the lines are, and their unit. A line may be missing at some steps."""
-        summaries = [result._summary() for result in self._results]
+        summaries = [result._summary() for result in self.results]
         lines = pd.concat([summary.values for summary in summaries], axis=1, keys=self.steps)
         return lines.dropna(how="all"), summaries[0].of, summaries[0].unit
 
@@ -57,8 +57,8 @@ class Tracked(Result):
     def _difference(self, other: Any) -> dict[str, Any]:
         if self.steps != other.steps:
             raise refuse("their steps", "Track the same steps of both runs.")
-        results = tuple(ours - theirs for ours, theirs in zip(self._results, other._results, strict=True))
-        return {"_results": results, "tensor": stacked([result.tensor for result in results])}
+        results = tuple(ours - theirs for ours, theirs in zip(self.results, other.results, strict=True))
+        return {"results": results, "tensor": stacked([result.tensor for result in results])}
 
     def plot(self, *, log_steps: bool = False) -> Figure:
         """A line for each head. Those that move furthest are named, and pointing at any other names it.

@@ -132,7 +132,7 @@ def _joined(results: dict[int, Result]) -> Tracked:
         conventions=conventions,
         notes=tuple(notes),
         steps=tuple(results),
-        _results=tuple(everywhere),
+        results=tuple(everywhere),
     )
 
 

@@ -82,7 +82,7 @@ def _qk_table(term: QkTerm, rows: Chosen, columns: Chosen) -> CircuitTable:
         notes=_qk_notes(term),
         axes=(_axis("destination", term.query, destinations), _axis("source", term.key, sources)),
         display=Display("qk", "unscaled score"),
-        _is_hidden=is_hidden,
+        is_hidden=is_hidden,
     )
 
 

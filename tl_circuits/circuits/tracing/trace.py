@@ -131,12 +131,12 @@ def _graph(totals: Totals) -> Graph:
         neurons=_neurons(totals),
         paths=_paths(totals),
         at={hook: _units(totals, hook) for hook in totals.at},
-        _positions=_nodes(totals, "positions", position_axes) if position_axes else None,
-        _flows=totals.result("flows")[0] if position_axes else None,
+        nodes_by_position=_nodes(totals, "positions", position_axes) if position_axes else None,
+        flows=totals.result("flows")[0] if position_axes else None,
         axes=(columns, *position_axes),
         extras={"standard_error": edge_errors},
-        _wiring=totals.wiring,
-        _d_model=task.view.d_model,
+        wiring=totals.wiring,
+        d_model=task.view.d_model,
         **_common_fields(task),
     )
 
