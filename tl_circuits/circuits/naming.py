@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import Activation, Added, Neuron, Node, NodesLike, parse_node
 from tl_circuits.core.heads import is_one_name
@@ -45,8 +44,7 @@ def _neuron(view: View, neuron: Neuron) -> Neuron:
 
 def _check_can_be_edited(view: View, nodes: list[Activation]) -> None:
     """On some models an edit to a hook point is silently lost. Each kind is tried once, where it first comes."""
-    tokens = torch.randint(view.vocabulary.size, (2, min(3, view.n_ctx)), generator=generator(0), device=CPU)
-    tokens, shapes = tokens.to(view.device), []
+    tokens, shapes = view.random_tokens(2, 3), []
 
     def spoil(activation: Tensor, hook: Any) -> Tensor:
         shapes.append(site.by_position(activation).shape[:2] if activation.is_floating_point() else None)

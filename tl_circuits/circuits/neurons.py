@@ -19,10 +19,11 @@ from tl_circuits.passes.layout import Layout, announced
 _N_TOKENS = 3
 _STRONG = 0.5  # Of a neuron's strongest firing.
 _SAMPLE = 8
+_FEW_PLACES = 256  # To hold so many is cheaper than to rank them for every neuron.
 
 
 class Firing(NamedTuple):
-    """Where each neuron of one layer fires most strongly, strongest first."""
+    """How each neuron of one layer fires, and on which tokens. Of many places, only its strongest are kept."""
 
     values: Float[Tensor, "place neuron"]
     ids: Int[Tensor, "place neuron"]
@@ -31,12 +32,17 @@ class Firing(NamedTuple):
     def of(cls, piece: Piece, activations: Float[Tensor, "sequence seq neuron"]) -> "Firing":
         """`activations` may hold only the last positions. Tokens before a pair first differs have no effect."""
         rows, last = piece.rows.repeat_interleave(piece.task.n_sequences), slice(-activations.shape[1], None)
-        counts = ((piece.clean != piece.corrupt).cumsum(1) > 0) & Layout.of(
-            piece.task.clean, rows, piece.width
-        ).is_prompt
+        is_prompt = Layout.of(piece.task.clean, rows, piece.width).is_prompt
+        counts = ((piece.clean != piece.corrupt).cumsum(1) > 0) & is_prompt
         values = activations.detach().to(counts.device).where(counts[:, last, None], 0).flatten(0, 1)
+        everywhere = cls(values, piece.clean[:, last].reshape(-1, 1).expand_as(values))
+        return everywhere.strongest() if len(values) > _FEW_PLACES else everywhere
+
+    def strongest(self, neurons: Tensor | slice = slice(None)) -> "Firing":
+        """Strongest first."""
+        values, ids = self.values[:, neurons], self.ids[:, neurons]
         places = values.abs().topk(min(4 * _N_TOKENS, len(values)), dim=0).indices
-        return cls(values.gather(0, places), piece.clean[:, last].flatten()[places])
+        return Firing(values.gather(0, places), ids.gather(0, places))
 
 
 def _listed(texts: Sequence[str]) -> str:
@@ -63,8 +69,8 @@ def described(view: View, neurons: Sequence[Neuron], firings: Mapping[int, Firin
     if not neurons:
         return {"fires_on": [], "writes": []}
     numbers, as_given = _by_layer(neurons, view.empty)
-    firing = torch.cat([firings[layer].values[:, chosen] for layer, chosen in numbers.items()], 1)[:, as_given]
-    tokens = torch.cat([firings[layer].ids[:, chosen] for layer, chosen in numbers.items()], 1)[:, as_given]
+    by_layer = [firings[layer].strongest(chosen) for layer, chosen in numbers.items()]
+    firing, tokens = (torch.cat(parts, 1)[:, as_given] for parts in zip(*by_layer, strict=True))
     sizes = firing.abs()
     strong = tokens.where((sizes >= _STRONG * sizes[0]) & (sizes > 0), -1).T.tolist()
     columns = {"fires_on": [_listed(view.vocabulary.texts(id for id in ids if id >= 0)) for ids in strong]}
@@ -84,6 +90,6 @@ def described_on(task: Task, neurons: Sequence[Neuron]) -> dict[str, list[str]]:
     (piece,) = task.pieces_of([rows[:: -(-len(rows) // _SAMPLE)]], crops=False)
     hooks = {neuron.layer: hook_name("post", neuron.layer) for neuron in neurons}
     layout = Layout.of(task.clean, piece.rows.repeat_interleave(task.n_sequences), piece.width)
-    with announced(layout), view.in_float32():
+    with announced(layout):
         seen = view.record(piece.clean, hooks.values())
     return described(view, neurons, {layer: Firing.of(piece, seen[hook]) for layer, hook in hooks.items()})

@@ -13,10 +13,11 @@ KINDS: tuple[Literal["Q", "K", "V"], ...] = ("Q", "K", "V")
 class _Named(str):
     """A node that equals its name, and prints as it."""
 
-    __slots__ = ()
-
     def __repr__(self) -> str:
         return str(self)
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return tuple(vars(self).values()) or (str(self),)
 
 
 class End(_Named):
@@ -40,9 +41,6 @@ class Mlp(_Named):
         node.layer = layer
         return node
 
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return (self.layer,)
-
 
 class Mixer(_Named):
     """All that moves information between positions in a layer that shows no heads, such as Mamba's: `"ATTN3"`."""
@@ -53,9 +51,6 @@ class Mixer(_Named):
         node = super().__new__(cls, f"ATTN{layer}")
         node.layer = layer
         return node
-
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return (self.layer,)
 
 
 class Added(_Named):
@@ -71,9 +66,6 @@ class Added(_Named):
         node = super().__new__(cls, f"blocks.{layer}.hook_{point}")
         node.layer, node.point = layer, point
         return node
-
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return self.layer, self.point
 
 
 class Neuron(_Named):
@@ -93,9 +85,6 @@ class Neuron(_Named):
         node = super().__new__(cls, f"L{layer}N{number}")
         node.layer, node.number = layer, number
         return node
-
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return self.layer, self.number
 
 
 class Activation(_Named):

@@ -70,7 +70,7 @@ def spacing_notes(view: View, prompts: Batch, name: str, given: Any) -> tuple[st
         named, usual = (vocabulary.continuing(text)[0] for text in (item, other))
         if max(named, usual) >= view.n_outputs or not vocabulary.text(usual).strip():
             continue
-        with suspended(view.model), view.in_float32():
+        with suspended(view.model):
             logits = view.run(prompts.tokens.new_tensor([ids]))[0, -1]
         if (ratio := float((logits[usual] - logits[named]).exp())) > _FAR_LIKELIER:
             return (f"{name}={item!r} is scored as given, but the model finds {other!r} {ratio:,.0f} times as likely.",)

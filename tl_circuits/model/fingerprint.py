@@ -5,6 +5,7 @@ Version counters won't do: an edit through `.data` leaves them as they were. So 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -58,6 +59,7 @@ class _Checksums:
         """The sum of its bits shows the least edit. It misses a shuffle or a change of sign, which a wave shows."""
         if tensor.element_size() not in _SAME_SIZE or tensor.is_meta or tensor.is_quantized:
             return torch.zeros((), dtype=torch.int64, device=self._device)
+        tensor = tensor.detach()
         checksum = _sum_of_bits(tensor)
         if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.ndim:
             by_row = self._along_wave(tensor).flatten().float()
@@ -87,14 +89,14 @@ class Fingerprint:
         settings.append(len(nn.modules.module._global_forward_hooks))
         settings.append([id(module) for module in every_module(model) if has_pytorch_hooks(module)])
         sums: dict[str, Tensor] = {}
-        checksum = _Checksums(model.W_E.device).of
+        checksum = cache(_Checksums(model.W_E.device).of)  # A tied embedding is read once.
         for path, module in model.named_modules():
             settings.extend(_settings(module))
             if attention_only and not _is_of_attention(path):
                 continue
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None:
-                    sums[f"{path}.{name} {tensor.dtype}"] = checksum(tensor.detach())
+                    sums[f"{path}.{name} {tensor.dtype}"] = checksum(tensor)
         checksums = torch.stack(list(sums.values())).tolist() if sums else []  # One transfer for the whole model.
         return cls(settings, dict(zip(sums, checksums, strict=True)))
 

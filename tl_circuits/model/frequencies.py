@@ -135,8 +135,7 @@ def _predicted(view: View) -> Float[Tensor, " vocab"]:
     pool = ordinary_tokens(view)
     tokens = pool[torch.randint(len(pool), (8, min(32, view.n_ctx)), generator=generator(0), device=CPU)]
     tokens[:, 0] = view.vocabulary.start
-    # Half precision can move the logits by 1 or more.
-    with suspended(view.model), view.in_float32():
+    with suspended(view.model):
         logits = view.run(tokens.to(view.device))
     p = view.take(logits).softmax(-1).mean((0, 1))
     p = p * (p > p.median() * _NEVER_PREDICTED)

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from tl_circuits.core.devices import CPU, generator, read_flags
+from tl_circuits.core.devices import read_flags
 from tl_circuits.core.errors import CircuitsError, first_line
 from tl_circuits.core.memory import is_shortage
 from tl_circuits.model.anatomy import part_outputs, read_layer
@@ -38,6 +38,8 @@ _ACTIVATIONS = ("resid_pre", "q", "k", "v", "pattern", "z", "attn_out", "post", 
 _OUTSIDE_THE_LAYERS = {"embed": "its embedding", "unembed": "its unembedding"}
 _UNREADABLE = (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError, StopIteration)
 
+_mismatch = partial(vector_mismatch, rounding=FLOAT32_ROUNDING)
+
 
 class _Activations(dict[Any, Tensor]):
     def __missing__(self, name: Place) -> Tensor:
@@ -62,7 +64,7 @@ def _observe(view: View, tokens: Tensor) -> _Activations:
 
     places = {place for place in _places(view) if not isinstance(place, str) or place in view.points}
     hooks = [(place, partial(keep, place)) for place in places]
-    with suspended(view.model), attached(view.points, hooks), view.in_float32():
+    with suspended(view.model), attached(view.points, hooks):
         seen[LOGITS] = view.run(tokens)
     return _Activations({name: view.take(activation) for name, activation in seen.items()})
 
@@ -71,9 +73,8 @@ class _Probe:
     """Each method gives the mismatches of one part, for one layer: how far the real run is from our reading."""
 
     def __init__(self, view: View, length: int) -> None:
-        tokens = torch.randint(view.vocabulary.size, (1, length), generator=generator(0), device=CPU)
-        tokens[0, 0] = view.vocabulary.start
-        self.view, self.tokens = view, tokens.to(view.device)
+        self.view, self.tokens = view, view.random_tokens(1, length)
+        self.tokens[0, 0].fill_(view.vocabulary.start)
         self.seen = _observe(view, self.tokens)
         self.layers = tuple(read_layer(block, layer, self.seen) for layer, block in enumerate(view.model.blocks))
 
@@ -82,21 +83,17 @@ class _Probe:
 
     def nodes(self, layer: int) -> Iterator[Mismatch]:
         stream = self._get("resid_post", layer)
-        yield vector_mismatch(
-            f"the stream after layer {layer}", stream, stream, FLOAT32_ROUNDING
-        )  # Only NaN fails this.
+        yield _mismatch(f"the stream after layer {layer}", stream, stream)  # Only NaN fails this.
 
     def _input_mismatch(self, of: str, norm: Norm, stream: Tensor, place: Place) -> Mismatch:
-        return vector_mismatch(f"the input of {of}", norm(stream), self.seen[place].view_as(stream), FLOAT32_ROUNDING)
+        return _mismatch(f"the input of {of}", norm(stream), self.seen[place].view_as(stream))
 
     def edges(self, layer: int) -> Iterator[Mismatch]:
         adapter, parts, stream = self.view.adapter, self.layers[layer], self._get("resid_pre", layer)
         if not parts.is_sum:
             raise ValueError("it adds more to the stream than its attention and its MLP write")
         if layer > 0:
-            yield vector_mismatch(
-                f"layer {layer}'s input", self._get("resid_post", layer - 1), stream, FLOAT32_ROUNDING
-            )
+            yield _mismatch(f"layer {layer}'s input", self._get("resid_post", layer - 1), stream)
         if (place := f"blocks.{layer}.{parts.mixer}.hook_in") in self.seen:
             yield self._input_mismatch(f"layer {layer}'s attention", adapter.mixer_norm(layer), stream, place)
         elif parts.mixer:
@@ -133,7 +130,7 @@ class _Probe:
         z = self._get("z", layer)
         values = for_every_head(self._get("v", layer).transpose(1, 2), z.shape[2], dim=1)
         gathered = (self._get("pattern", layer) @ values).transpose(1, 2)
-        return vector_mismatch(f"what layer {layer}'s heads gather", gathered, z, FLOAT32_ROUNDING)
+        return _mismatch(f"what layer {layer}'s heads gather", gathered, z)
 
     def has_plain_heads(self, layer: int) -> bool:
         try:
@@ -152,7 +149,7 @@ class _Probe:
             after = after + self._get("mlp_out", layer)
         is_last = layer + 1 == self.view.heads.n_layers
         theirs = self._get("resid_post", layer) if is_last else self._get("resid_pre", layer + 1)
-        yield vector_mismatch(f"the stream after layer {layer}", after, theirs, FLOAT32_ROUNDING)
+        yield _mismatch(f"the stream after layer {layer}", after, theirs)
 
     def mlp(self, layer: int, as_neurons: bool = False) -> Iterator[Mismatch]:
         if self.view.has_mlps:
@@ -160,7 +157,7 @@ class _Probe:
             if not self.view.wiring.parallel:
                 stream = stream + self._get("attn_out", layer)
             ours = self.view.adapter.mlp(layer, as_neurons=as_neurons)(stream)
-            yield vector_mismatch(f"layer {layer}'s MLP output", ours, self._get("mlp_out", layer), FLOAT32_ROUNDING)
+            yield _mismatch(f"layer {layer}'s MLP output", ours, self._get("mlp_out", layer))
 
     def neurons(self, layer: int) -> Iterator[Mismatch]:
         return self.mlp(layer, as_neurons=True)
@@ -168,15 +165,13 @@ class _Probe:
     def embed(self, layer: int) -> Iterator[Mismatch]:
         if self.view.heads.n_layers:
             self.view.first_norm(self._get("resid_pre", 0))  # Tables read tokens through it, so it must be there.
-            yield vector_mismatch(
-                "the embedding", self.view.embed(self.tokens), self._get("resid_pre", 0), FLOAT32_ROUNDING
-            )
+            yield _mismatch("the embedding", self.view.embed(self.tokens), self._get("resid_pre", 0))
 
     def unembed(self, layer: int) -> Iterator[Mismatch]:
         view, last = self.view, self.view.heads.n_layers - 1
         final = self._get("resid_post", last) if last >= 0 else view.embed(self.tokens)
         ours = view.unembedding.of_stream(final)
-        yield vector_mismatch("the vector of logits", ours, self.seen[LOGITS], FLOAT32_ROUNDING)
+        yield _mismatch("the vector of logits", ours, self.seen[LOGITS])
 
     def reads_the_bare_stream(self) -> bool:
         """Whether the first layer does, with no norm before it."""

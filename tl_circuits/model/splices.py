@@ -19,15 +19,15 @@ def splices(model: nn.Module) -> list[nn.Module]:
 def hook_points(model: Any) -> dict[str, Any]:
     """By name. An autoencoder's output stands in for the point that it replaced, under each of that point's names."""
     points = dict(model.hook_dict)
-    for layer in range(model.cfg.n_layers):  # A block with several streams has only a bridge's own names.
-        if f"blocks.{layer}.hook_resid_pre" not in points:
-            own = {f"blocks.{layer}.hook_{usual}": f"blocks.{layer}.{name}" for usual, name in _OWN_NAMES.items()}
-            points |= {usual: points[name] for usual, name in own.items() if name in points}
     registry = vars(model).get("_hook_registry", {})
     for name in [name for name in points if name.endswith(f".{_OUTPUT}")]:
         replaced = name.removesuffix(f".{_OUTPUT}")
         aliases = [alias for alias, point in registry.items() if point is registry.get(replaced)]
         points |= dict.fromkeys([replaced, *aliases], points[name])
+    for layer in range(model.cfg.n_layers):  # A block with several streams has only a bridge's own names.
+        if f"blocks.{layer}.hook_resid_pre" not in points:
+            own = {f"blocks.{layer}.hook_{usual}": f"blocks.{layer}.{name}" for usual, name in _OWN_NAMES.items()}
+            points |= {usual: points[name] for usual, name in own.items() if name in points}
     return points
 
 

@@ -5,7 +5,7 @@ checked against a real run.
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_circuits.core.arithmetic import InFloat32
-from tl_circuits.core.devices import working_dtype
+from tl_circuits.core.devices import CPU, generator, working_dtype
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import Node
 from tl_circuits.core.heads import HeadGrid
@@ -245,13 +245,15 @@ class View:
             return self.token_stream(tokens)
         return self.token_stream(tokens) + self.W_pos[: tokens.shape[-1]]
 
-    def in_float32(self) -> AbstractContextManager[Any]:
-        """Inside this, the model's own pass is free of half precision's rounding."""
-        return InFloat32() if self.is_half else nullcontext()
+    def random_tokens(self, n_rows: int, length: int) -> Int[Tensor, "batch seq"]:
+        """For a trial of the model. They are always the same, and no longer than its context."""
+        shape = n_rows, min(length, self.n_ctx)
+        return torch.randint(self.vocabulary.size, shape, generator=generator(0), device=CPU).to(self.device)
 
-    def run(self, tokens: Int[Tensor, "batch seq"], **options: Any) -> Float[Tensor, "batch seq vocab"]:
-        """The model's own forward pass."""
-        return self.model(tokens, **self.adapter.run_options(tokens) | options)
+    def run(self, tokens: Tensor, *, rounds: bool = False, **options: Any) -> Float[Tensor, "batch seq vocab"]:
+        """The model's own forward pass. Unless it `rounds` as the user's would, half precision computes in float32."""
+        with InFloat32() if self.is_half and not rounds else nullcontext():
+            return self.model(tokens, **self.adapter.run_options(tokens) | options)
 
     def record(
         self, tokens: Tensor, names: Iterable[str], reduce: Callable[[Tensor], Tensor] | None = None, **options: Any

@@ -97,7 +97,7 @@ class Cache:
             cached = {name: self.unchecked(name, rows) for name in names}
             layout = Layout.of(self.batch, rows, self.batch.length)
             with announced(layout) if hooked else suspended(view.model):
-                fresh = view.record(self.batch.tokens[rows], cached)
+                fresh = view.record(self.batch.tokens[rows], cached, rounds=True)
             for name in cached:
                 if cached[name].shape != fresh[name].shape:
                     raise CircuitsError(f"The cache is of another model: {name!r} has another shape. Make it again.")

@@ -208,14 +208,14 @@ class Paired(TorchFunctionMode):
         full_name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if full_name == "_set_grad_enabled" and self._ignores_no_grad and not self.n_pauses:
             return None
-        if full_name == "__set__":
-            return function(*args, **kwargs)
         if full_name in _HANDLES_A_WEIGHT and isinstance(args[0], nn.Parameter):
             # Offloading replaces weights during a pass, and must find each as it is.
             found = function(*args, **kwargs)
             return found.detach() if isinstance(found, Tensor) and found is not args[0] else found
+        if full_name in ("__get__", "__set__"):
+            return function(*args, **kwargs)
         args, kwargs = _usable(args), {key: _usable(value) for key, value in kwargs.items()}
-        if self.n_pauses or full_name == "__get__":
+        if self.n_pauses:
             return function(*args, **kwargs)
         name = full_name.strip("_")
         if self._steps and name in _TAKES_A_STEP:

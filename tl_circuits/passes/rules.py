@@ -146,6 +146,17 @@ def logarithmic_mean(scores: Tensor, other_log_p: Tensor, dim: int) -> Tensor:
     return second.view(shape).movedim(-1, dim)
 
 
+def carried_forwards(effect_of: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """What a difference at an input becomes at an output. `effect_of` gives that difference's effect, for any `g`.
+
+    The way back is linear in `g`, so its own gradient runs forwards.
+    """
+    with torch.enable_grad():
+        g = torch.zeros_like(like).requires_grad_()
+        effect = effect_of(g).sum()
+        return torch.autograd.grad(effect, g)[0] if effect.requires_grad else g.detach()
+
+
 def whole_rule(inputs: Pair, outputs: Pair, g: Tensor) -> Tensor:
     """For a function of each token's vector that has no rule inside, such as a mixture of experts.
 
@@ -164,11 +175,9 @@ def mixing_rule(inputs: Pair, outputs: Pair, g: Float[Tensor, "batch seq d_model
     step, missed = (inputs[0] - inputs[1]).detach(), (outputs[0] - outputs[1]).detach()
     mean = torch.zeros_like(step)
     for x, y in zip(inputs, outputs, strict=True):
-        with torch.enable_grad():  # The way back is linear in `g`, so its own gradient runs forwards.
-            at_output = g.detach().requires_grad_()
-            (at_input,) = torch.autograd.grad(y, x, at_output, create_graph=True)
-            (foretold,) = torch.autograd.grad(at_input, at_output, step, retain_graph=True)
-        mean, missed = mean + at_input.detach() / 2, missed - foretold / 2
+        back = partial(torch.autograd.grad, y, x, retain_graph=True)
+        mean = mean + back(g)[0] / 2
+        missed = missed - carried_forwards(lambda any_g: back(any_g, create_graph=True)[0] * step, g) / 2  # noqa: B023
     so_far = step.square().sum(-1).cumsum(1)
     shares = (missed * g).sum(-1) / so_far.where(so_far > 0, 1)
     from_later_tokens = shares.flip(1).cumsum(1).flip(1)

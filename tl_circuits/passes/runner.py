@@ -15,7 +15,6 @@ import torch
 from einops import einsum
 from torch import Tensor, nn
 
-from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.memory import is_shortage
 from tl_circuits.inputs.batch import Batch
 from tl_circuits.inputs.measures import LogitDifference, Logits
@@ -94,8 +93,7 @@ class Runner:
             if trims_last_mlp and "last MLP" in self.skips and view.has_mlps:
                 mlp = view.model.blocks[-1].mlp
                 stack.enter_context(replacing(mlp, partial(_only_at_places, mlp.forward, places)))
-            with view.in_float32():
-                logits = view.run(tokens[:, start:], **options).to(view.device, view.dtype)
+            logits = view.run(tokens[:, start:], **options).to(view.device, view.dtype)
 
         if "positions" not in self.skips:
             logits = _at_places(logits, places)
@@ -135,8 +133,7 @@ class Runner:
         """A pass over nothing but the opening that the piece's pairs share."""
         key_values, view = KeyValues(), self.view
         if self.first_run(piece.opening):
-            with view.in_float32():
-                view.record(piece.clean[:, : piece.opening], [view.last_stream], **key_values.to_fill())
+            view.record(piece.clean[:, : piece.opening], [view.last_stream], **key_values.to_fill())
         return Recording(torch.empty(0, device=view.device), key_values=key_values)
 
 
@@ -166,9 +163,7 @@ def as_before(output: Any, n_rows: int, length: int) -> Any:
 def working_skips(view: View) -> frozenset[str]:
     kept = view.reading.kept
     if "skips" not in kept:
-        length = min(12, view.n_ctx)
-        tokens = torch.randint(view.vocabulary.size, (2, length), generator=generator(0), device=CPU)
-        prompts = Batch.unpadded(tokens).to(view.device)
+        prompts = Batch.unpadded(view.random_tokens(2, 12))
         task = Task(view, prompts, prompts, LogitDifference(prompts, [[0, view.n_outputs - 1]] * 2))
         (piece,) = task.pieces_of([[0, 1]])
         whole = Runner(view, ()).logits(piece, piece.clean, every_token=True)

@@ -66,7 +66,7 @@ class Run:
         if self.cache is not None:
             cached = self.cache.get(names, self.rows)
             return cached if reduce is None else [reduce(activation) for activation in cached]
-        with announced(self.layout), self.view.in_float32():
+        with announced(self.layout):
             seen = self.view.record(self.batch.tokens, names, reduce)
         return [seen[name] for name in names]
 
@@ -107,7 +107,7 @@ class Run:
         return output_has_hooks(model)
 
     def own_logits(self) -> Float[Tensor, "batch seq vocab"]:
-        with announced(self.layout), self.view.in_float32():
+        with announced(self.layout):
             return self.view.record(self.batch.tokens, [LOGITS])[LOGITS]
 
     def output_mismatches(self, final: Stream) -> list[Mismatch]:

@@ -174,7 +174,7 @@ def _without_composition(piece: Run, frozen: Frozen, kind: str) -> Stream:
         for norm, scale in (("ln1", frozen.scales[layer]), ("ln1_post", frozen.output_scales[layer])):
             if (name := f"blocks.{layer}.{norm}.hook_scale") in view.points and attention.norm.rescales:
                 hooks.append((name, partial(_put, scale)))
-    with attached(view.points, hooks), view.in_float32():
+    with attached(view.points, hooks):
         return piece.final_stream()
 
 

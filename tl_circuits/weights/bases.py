@@ -77,7 +77,7 @@ class Basis:
         if self.name == "tokens":
             return self.X.rows(ids, layer)
         if self.name == "unembedding":
-            return view.unembedding.directions(ids) - view.unembedding.mean_direction
+            return view.unembedding.centred(ids)
         assert view.W_pos is not None
         return view.W_pos[ids]
 

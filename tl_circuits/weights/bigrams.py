@@ -50,7 +50,7 @@ class _DirectPath:
         return self.view.unembedding.table(self.X.rows(tokens, self.layer)).add_(self.bias)
 
     def columns(self, following: Ids) -> Float[Tensor, "n vocab"]:
-        directions = self.view.unembedding.directions(following) - self.view.unembedding.mean_direction
+        directions = self.view.unembedding.centred(following)
         return self.X.times(directions.T, self.layer).T + self.bias[following, None]
 
     def best(

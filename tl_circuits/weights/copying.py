@@ -28,8 +28,8 @@ from tl_circuits.model.view import View
 from tl_circuits.results.display import Display
 from tl_circuits.results.tables import CopyingScores
 from tl_circuits.weights.bases import EmbeddingName
-from tl_circuits.weights.eigenvalues import once_per_kind, unembed_times_embed
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, left_out
+from tl_circuits.weights.token_products import once_per_kind, unembed_times_embed
 
 MOSTLY_POSITIVE = 0.7  # Above this positivity, summaries call a circuit's eigenvalues positive.
 

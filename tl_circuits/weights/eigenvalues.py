@@ -4,8 +4,7 @@ The non-zero eigenvalues of a product don't change when its factors are cycled, 
 `X W_V W_O W_U` are those of the small matrix `W_O (W_U X) W_V`, and all heads share `W_U X`.
 """
 
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -16,7 +15,6 @@ from tl_circuits.core import lowrank
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.errors import CircuitsError, check_choice, check_count
 from tl_circuits.core.heads import Head, HeadLike, HeadsLike
-from tl_circuits.core.memory import tiles
 from tl_circuits.core.progress import progress
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
@@ -28,61 +26,7 @@ from tl_circuits.results.tables import Table, columns_of
 from tl_circuits.weights.bases import Basis, BasisName, EmbeddingName, through
 from tl_circuits.weights.circuits import offset_convention, parts_for
 from tl_circuits.weights.omissions import OF_LOGITS, OF_OV, OF_QK, left_out
-
-Square = Float[Tensor, "d_model d_model"]
-Shared = TypeVar("Shared")
-
-
-def unembed_times_embed(X: Embedding, layer: int) -> Square:
-    """`W_U X`: from the stream to the logits, and back through the embedding that this layer sees.
-
-    It is summed a tile of the vocabulary at a time. `W_U` is large, so it is folded and centred only afterwards.
-    The answer is kept until the weights change.
-    """
-    view, unembedding, key = X.view, X.view.unembedding, f"W_U X, {X.kind(layer)}"
-    if key not in view.reading.kept:
-        product = torch.zeros(view.d_model, view.d_model, dtype=view.dtype, device=view.device)
-        sum_of_rows = product.new_zeros(view.d_model)
-        for part in X.tiles():
-            rows = X.rows(part, layer)
-            product.addmm_(unembedding.raw[:, part].to(view.dtype), rows)
-            sum_of_rows += rows.sum(0)
-        view.reading.kept[key] = unembedding.norm.fold(product) - unembedding.mean_direction[:, None] * sum_of_rows
-    return view.take(view.reading.kept[key]).clone()
-
-
-def _gram(left: Basis, right: Basis, left_layer: int, right_layer: int) -> Square:
-    """The one side's rows, transposed, times the other's. Each is as its layer sees it."""
-    view = left.view
-    is_same = left.name == right.name and left.X.kind(left_layer) == right.X.kind(right_layer)
-    product = torch.zeros(view.d_model, view.d_model, dtype=view.dtype, device=view.device)
-    for part in tiles(left.size, view.d_model, view.device):
-        left_rows = left.rows(part, left_layer)
-        product.addmm_(left_rows.T, left_rows if is_same else right.rows(part, right_layer))
-    return product
-
-
-def gram(X: Embedding, left: int, right: int) -> Square:
-    """`X^T X`, with each side as the given layer sees it."""
-    tokens = Basis(X, "tokens", "key")
-    return _gram(tokens, tokens, left, right)
-
-
-def _shared_gram(left: Basis, right: Basis) -> Callable[[int, int], Square]:
-    return once_per_kind(left.X, lambda _, *layers: _gram(left, right, *layers))
-
-
-def once_per_kind(X: Embedding, compute: Callable[..., Shared]) -> Callable[..., Shared]:
-    """`compute(X, *layers)`, shared between layers that see the same token matrix."""
-    known: dict[tuple[str, ...], Shared] = {}
-
-    def shared(*layers: int) -> Shared:
-        key = tuple(map(X.kind, layers))
-        if key not in known:
-            known[key] = compute(X, *layers)
-        return known[key]
-
-    return shared
+from tl_circuits.weights.token_products import once_per_kind, shared_gram, unembed_times_embed
 
 
 @analysis
@@ -200,7 +144,7 @@ def qk_eigenvalues(
     queries, keys = _square_bases(X, query, key)
     offset_used = offset_convention(view, offset)
 
-    shared_gram = _shared_gram(keys, queries)
+    gram = shared_gram(keys, queries)
     cycled, token_layers = [], set()
     for layer in progress(range(first_layer, view.heads.n_layers), "QK eigenvalues"):
         attention = view.attention(layer)
@@ -209,7 +153,7 @@ def qk_eigenvalues(
         # Each side reads the tokens at the first head of its path.
         key_layer = key_path[0].layer if key_path else layer
         query_layer = query_path[0].layer if query_path else layer
-        cycled.append(W_K.mT @ shared_gram(key_layer, query_layer) @ W_Q)
+        cycled.append(W_K.mT @ gram(key_layer, query_layer) @ W_Q)
         token_layers |= {key_layer, query_layer}
     values = lowrank.eigenvalues(torch.stack(cycled))
     too_early = values.new_full((first_layer, *values.shape[1:]), complex("nan+nanj"))
@@ -229,12 +173,13 @@ def qk_eigenvalues(
 
 def matching_positivity(X: Embedding, feeder_of: dict[Head, Head]) -> Float[Tensor, " head"]:
     """Each of these heads' QK positivity with its keys through its own feeder, from one batch of eigenproblems."""
-    view, shared_gram, cycled = X.view, once_per_kind(X, gram), []
+    tokens = Basis(X, "tokens", "key")
+    view, gram, cycled = X.view, shared_gram(tokens, tokens), []
     for (layer, index), feeder in feeder_of.items():
         attention = view.attention(layer)
         W_Q = attention.at_offset(attention.Q.W, 0)[index]
         W_K = through(view, view.heads.chain(feeder), attention.K.W[index])
-        cycled.append(W_K.mT @ shared_gram(feeder.layer, layer) @ W_Q)
+        cycled.append(W_K.mT @ gram(feeder.layer, layer) @ W_Q)
     return lowrank.positivity(lowrank.eigenvalues(torch.stack(cycled)))
 
 

@@ -81,7 +81,7 @@ def logit_effects(
     contexts, layers = _typical_contexts(X, p), by_layer(heads)
     last = hook_name("resid_post", view.heads.n_layers - 1)
     names = [hook_name(kind, layer) for layer in layers for kind in ("resid_pre", "pattern")]
-    with suspended(view.model), view.in_float32():
+    with suspended(view.model):
         seen = view.record(contexts[:1], [*names, last], lambda activation: activation[0])
     final_scale = view.final_norm.scale(seen[last][1:]).median()
     ids, places = torch.cat([contexts.flatten(), triples.ids[:, 1]]).unique(return_inverse=True)

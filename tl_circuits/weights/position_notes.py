@@ -53,7 +53,7 @@ def position_notes(view: View, heads: list[Head]) -> tuple[str, ...]:
         return ()
     tokens = _random_rows(pool, view.vocabulary.start, length).to(view.device)
     hooks = {layer: hook_name("pattern", layer) for layer in by_layer(heads)}
-    with suspended(view.model), view.in_float32():
+    with suspended(view.model):
         seen = view.record(tokens, hooks.values(), _share_by_position)
     shares = dict(zip(hooks, torch.stack([seen[name] for name in hooks.values()]).tolist(), strict=True))
     positional = [str(head) for head in heads if shares[head.layer][head.head] > _MOSTLY]

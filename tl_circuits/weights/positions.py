@@ -77,7 +77,7 @@ def _on_the_real_stream(view: View, tokens: Tokens) -> list[_Profile]:
         profiles.append(_by_offset(patterns, view.adapter.window(layer)))
         return profiles[-1].positional
 
-    with suspended(view.model), view.in_float32():
+    with suspended(view.model):
         view.record(tokens, [hook_name("pattern", layer) for layer in range(view.heads.n_layers)], summarise)
     return profiles
 

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU
 from tl_circuits.core.lowrank import Thin, pair_norms, pair_products, reduce_outer, unit
-from tl_circuits.core.memory import tiles
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.library import Model
@@ -25,9 +24,10 @@ from tl_circuits.model.view import View
 from tl_circuits.results.display import Display
 from tl_circuits.results.findings import ResidualSubspaces
 from tl_circuits.results.scores import Scores, head_axis
+from tl_circuits.weights.bases import Basis
 from tl_circuits.weights.composition import layer_groups, reader, writer
-from tl_circuits.weights.eigenvalues import Square, gram
 from tl_circuits.weights.omissions import OF_OV, left_out
+from tl_circuits.weights.token_products import Square, gram
 
 _ROLES = ("Q", "K", "V", "write")
 _COLUMNS = [f"{role.lower()}_{measure}" for measure in ("dimensions", "embedding", "unembedding") for role in _ROLES]
@@ -70,14 +70,6 @@ def _embedding_deletion(G: Square, attention: Attention) -> Float[Tensor, " b"]:
     agreement = ((W_O @ G) * W_V.mT).sum((1, 2))
     moved_squared_norm = ((W_V.mT @ G @ W_V) * (W_O @ W_O.mT)).sum((1, 2)).clamp(min=0)
     return -_ratio(agreement, (moved_squared_norm * G.trace()).sqrt())
-
-
-def _unembedding_gram(view: View) -> Square:
-    product = torch.zeros(view.d_model, view.d_model, dtype=view.dtype, device=view.device)
-    for part in tiles(view.n_outputs, view.d_model, view.device):
-        directions = view.unembedding.directions(part) - view.unembedding.mean_direction
-        product.addmm_(directions.T, directions)
-    return product
 
 
 def _deletion(view: View, of_embedding: list[Tensor]) -> Scores:
@@ -135,7 +127,8 @@ def residual_subspaces(model: Model) -> ResidualSubspaces:
     view = read(model, *EVERY_PART)
     n_layers, n_heads = view.heads.n_layers, view.heads.n_heads
     X = Embedding(view, "plain")
-    embedding, unembedding = gram(X, 0, 0), _unembedding_gram(view)
+    tokens, logits = Basis(X, "tokens", "key"), Basis(X, "unembedding", "key")
+    embedding, unembedding = gram(tokens, tokens, 0, 0), gram(logits, logits, 0, 0)
 
     usage = embedding.new_empty(n_layers, n_heads, len(_COLUMNS))
     embedding_deletion = []

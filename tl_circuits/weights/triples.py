@@ -134,7 +134,7 @@ def queries_keys_values(attention: Attention, head: int, rows: TokenRows) -> tup
 
 def out_readers(view: View, W_O: Float[Tensor, "... d_head d_model"], outs: Int[Tensor, " n"]) -> Tensor:
     """[..., d_head, n]: what a head's value adds to each of these logits, over what it adds to the average logit."""
-    return W_O @ (view.unembedding.directions(outs) - view.unembedding.mean_direction).T
+    return W_O @ view.unembedding.centred(outs).T
 
 
 def _written(view: View, W_O: Float[Tensor, "d_head d_model"], outs: Int[Tensor, " n"]) -> Float[Tensor, "n d_head"]:

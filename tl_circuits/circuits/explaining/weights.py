@@ -12,7 +12,7 @@ from tl_circuits.core.heads import Head, by_layer, parse_head
 from tl_circuits.model.embedding import Embedding
 from tl_circuits.model.view import View
 from tl_circuits.weights import composition
-from tl_circuits.weights.eigenvalues import Square, once_per_kind
+from tl_circuits.weights.token_products import Square, once_per_kind
 
 TOKENS_SAMPLED = 4096
 
@@ -23,7 +23,7 @@ def _sampled_unembed_times_embed(X: Embedding, layer: int) -> Square:
     """`W_U X`, summed over a sample of the tokens. Only its scale and a little noise depend on which."""
     view = X.view
     ids = torch.randperm(view.vocabulary.size, generator=generator(0), device=CPU)[:TOKENS_SAMPLED].to(view.device)
-    return (view.unembedding.directions(ids) - view.unembedding.mean_direction).T @ X.rows(ids, layer)
+    return view.unembedding.centred(ids).T @ X.rows(ids, layer)
 
 
 def ov_positivity(view: View, heads: list[Head]) -> pd.DataFrame:

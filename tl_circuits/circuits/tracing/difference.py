@@ -92,7 +92,7 @@ class Difference:
                     for heads in layer.rounds():
                         n_readers = len(KINDS) * len(range(layer.n_heads)[heads])
                         found = effects(layer.at_readers(heads), n_readers)
-                        into_heads[:, heads] = found.unflatten(1, (-1, len(KINDS)))
+                        into_heads[:, heads] = found.unflatten(1, (len(KINDS), -1)).transpose(1, 2)
                 self._check_heads(node.layer, boundary, into_heads)
                 yield self.wiring.reader_index[Reader(node, "Q")], into_heads.flatten(1, 2)
 

@@ -6,6 +6,8 @@
 The rest is its query's share, which stays at the destination, on the diagonal.
 """
 
+from functools import partial
+
 import torch
 from einops import einsum
 from jaxtyping import Float
@@ -15,6 +17,7 @@ from tl_circuits.circuits.tracing.boundaries import by_sequence, is_unequal, siz
 from tl_circuits.circuits.tracing.paired_run import PairedRun
 from tl_circuits.model.hooks import hook_name
 from tl_circuits.model.parts.attention import for_every_head
+from tl_circuits.passes.rules import carried_forwards
 
 
 def flows(run: PairedRun, layer: int) -> Float[Tensor, "sequence head destination source"]:
@@ -39,10 +42,8 @@ def flows(run: PairedRun, layer: int) -> Float[Tensor, "sequence head destinatio
     is_unusual = is_unequal(by_sequence(by_values), expected, size)
 
     (g_scores,) = torch.autograd.grad(gathered.value, scores, gathered.g, retain_graph=True)
-    with torch.enable_grad():  # The way back is linear in `g`, so its own gradient runs forwards.
-        g = torch.zeros_like(g_scores).requires_grad_()
-        (g_keys,) = torch.autograd.grad(scores, keys.value, g, create_graph=True)
-        (shift_of_scores,) = torch.autograd.grad((g_keys * keys.delta).sum(), g)
+    back = partial(torch.autograd.grad, scores, keys.value, create_graph=True)
+    shift_of_scores = carried_forwards(lambda g: back(g)[0] * keys.delta, g_scores)
     found = by_values + (g_scores * shift_of_scores)[..., were_run]
 
     at_each_destination = (z.delta * z.g).sum(-1).transpose(1, 2)

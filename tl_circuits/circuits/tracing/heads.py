@@ -107,7 +107,7 @@ class HeadsOfLayer:
         return [slice(first, None, self._group_size) for first in range(self._group_size)]
 
     def at_readers(self, heads: slice) -> AtReaders:
-        """The layer's own `g`, at the queries', keys' and values' inputs of each of one round's heads."""
+        """The layer's own `g`, at the inputs of one round's heads: all their queries', then keys', then values'."""
         assert self._z.g is not None
         if self._group_size == 1:
             return self._among_kinds(self._z.pulled, heads)
@@ -144,16 +144,14 @@ class HeadsOfLayer:
         return {at: torch.stack([found.get(at, torch.zeros_like(at.delta)) for found in by_kind]) for at in sources}
 
     def _through_weights(self, pulled: Pulled, heads: slice) -> Tensor:
-        attention, numbers, by_kind = self._view.attention(self._layer), range(self.n_heads)[heads], []
-        for kind, boundary in zip(KINDS, self._projections, strict=True):
-            assert boundary is not None
-            g, weights = pulled[boundary], attention.projection(kind).stored
-            g, weights = (
-                g[:, :, _shared_by(numbers, g.shape[2], self.n_heads)],
-                weights[_shared_by(numbers, len(weights), self.n_heads)],
-            )
-            by_kind.append(g.flatten(0, 1).transpose(0, 1) @ weights.mT)
-        return self._input_norm.back(torch.stack(by_kind, 1).view(-1, *self._stream.delta.shape))
+        numbers, (n_sequences, length, d_model) = range(self.n_heads)[heads], self._stream.twin.shape
+        at_inputs = self._stream.twin.new_empty(len(KINDS), len(numbers), n_sequences * length, d_model)
+        for kind, boundary, out in zip(KINDS, self._projections, at_inputs, strict=True):
+            g, weights = pulled[cast(Boundary, boundary)], self._view.attention(self._layer).projection(kind).stored
+            g = g[:, :, _shared_by(numbers, g.shape[2], self.n_heads)]
+            weights = weights[_shared_by(numbers, len(weights), self.n_heads)]
+            torch.bmm(g.flatten(0, 1).transpose(0, 1), weights.mT, out=out)
+        return self._input_norm.back(at_inputs.view(-1, n_sequences, length, d_model))
 
     @staticmethod
     def past_projections(pulled: Pulled) -> Pulled:

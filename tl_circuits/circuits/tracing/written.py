@@ -19,6 +19,7 @@ from tl_circuits.circuits.tracing.plan import Check, Plan
 from tl_circuits.core.graph import EMBED, Added, Mlp, Node
 from tl_circuits.core.memory import may_hold
 from tl_circuits.model.anatomy import EMBEDDING
+from tl_circuits.passes.rules import carried_forwards
 
 ByWriter = Float[Tensor, "writer sequence seq d_model"]
 
@@ -98,8 +99,5 @@ class Written:
         return by_sequence(self.reaching(FIRST_MLP, g, self.embedded) * self.via_first_mlp)
 
     def _through(self, output: Boundary) -> Tensor:
-        """What the embedding's difference becomes there. The way back is linear, so its gradient runs forwards."""
-        with torch.enable_grad():
-            g = torch.zeros_like(output.twin).requires_grad_()
-            effect = self.from_embedding(output.pull(g, create_graph=True)).sum()
-            return torch.autograd.grad(effect, g)[0] if effect.requires_grad else g.detach()
+        """What the embedding's difference becomes there."""
+        return carried_forwards(lambda g: self.from_embedding(output.pull(g, create_graph=True)), output.twin)

@@ -67,6 +67,10 @@ class Unembedding:
         """The folded columns of these tokens."""
         return self.norm.fold(self.columns(ids)[..., None])[..., 0]
 
+    def centred(self, ids: Int[Tensor, "..."] | slice) -> Float[Tensor, "... d_model"]:
+        """What raises each of these tokens' logits above the mean logit."""
+        return self.directions(ids) - self.mean_direction
+
     @cached_property
     def mean_direction(self) -> Float[Tensor, " d_model"]:
         total = torch.stack([piece.sum(1) for piece in self._pieces()]).sum(0)
