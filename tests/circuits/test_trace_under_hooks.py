@@ -47,6 +47,8 @@ HOOKS = {
         lambda x: torch.maximum(x, x.flip(-1)) - x.amax(1, keepdim=True) * x.min(-1).values[..., None],
     ),
     "a floor far below": (STREAM, lambda x: torch.maximum(torch.full_like(x, -1e38), x.tanh())),
+    "quantising": ("blocks.1.hook_mlp_out", lambda x: (4 * x).round() / 4),
+    "a mean over the batch": ("blocks.1.attn.hook_z", lambda z: z.mean(0).repeat(len(z), 1, 1, 1)),
     "in place": ("blocks.1.attn.hook_z", turn_a_head_in_place),
     "custom function": ("blocks.0.mlp.hook_post", Cube.apply),
     "on keys": ("blocks.1.attn.hook_k", torch.tanh),
@@ -113,6 +115,8 @@ def test_an_unmerged_low_rank_adapter_gives_the_merged_models_effects():
     ("edit", "message"),
     [
         (lambda x: x.sort(dim=1).values, "'sort', in a hook on .*blocks.1"),
+        (lambda x: x / x[0, 2].median(), "'median', in a hook"),
+        (lambda x: x / x[0, 3].median(), "'median', in a hook"),
         (lambda x: x + torch.randn_like(x), "random"),
     ],
 )
@@ -125,3 +129,19 @@ def test_half_precision_is_not_blamed_for_what_a_hook_does():
     model, hooks = bridge("GPT-2", torch.bfloat16), [("blocks.1.hook_mlp_out", lambda x, hook: x + torch.rand(x.shape))]
     with model.hooks(hooks), pytest.raises(tlc.CircuitsError, match="In layer 1.* random"):
         tlc.trace(model, CLEAN, CORRUPT, target=7)
+
+
+def test_a_hook_that_mixes_rows_is_refused_if_they_take_several_passes(model, monkeypatch):
+    monkeypatch.setattr("tl_circuits.inputs.task.rows_at_once", lambda *_: 2)
+    hooks = [("blocks.1.hook_mlp_out", lambda x, hook: x.mean(0).expand_as(x))]
+    with model.hooks(hooks), pytest.raises(tlc.CircuitsError, match="mixes rows"):
+        tlc.trace(model, CLEAN.repeat(2, 1).sort(0).values, torch.cat([CORRUPT, CORRUPT + 1]), target=7)
+
+
+def test_effects_that_rounding_would_swamp_are_refused():
+    model = bridge("Llama 2")  # With no biases, a stream of zeros stays so.
+    with model.hooks([(STREAM, lambda x, hook: 0 * x)]), pytest.raises(tlc.CircuitsError, match="rounding hides"):
+        tlc.trace(model, CLEAN, CORRUPT, target=7)
+    with model.hooks([(STREAM, lambda x, hook: x * (torch.arange(7) != 3)[:, None])]):
+        graph = tlc.trace(model, CLEAN, CORRUPT, target=7)
+        assert graph.nodes.tensor[0].item() == pytest.approx(measured(model), abs=1e-3)

@@ -23,8 +23,11 @@ def _mixes_tokens(x: Tensor, y: Tensor) -> Tensor:
         return x.new_tensor(y.requires_grad, dtype=torch.bool)
     is_odd = (torch.arange(n_tokens, device=x.device) % 2 == 1)[:, None]
     weights = torch.arange(y.numel(), device=y.device).cos().to(y.dtype).view(n_tokens, -1)
-    (reached,) = torch.autograd.grad(y, x, (weights * is_odd).view(y.shape), retain_graph=True, materialize_grads=True)
-    return ((reached.reshape(n_tokens, -1) != 0) & ~is_odd).any()
+    leaks = []
+    for chosen in (is_odd, ~is_odd):
+        (g,) = torch.autograd.grad(y, x, (weights * chosen).view(y.shape), retain_graph=True, materialize_grads=True)
+        leaks.append((g.reshape(n_tokens, -1) != 0) & ~chosen)
+    return torch.stack(leaks).any()
 
 
 def _is_by_token(arg: Any, first: Tensor) -> bool:

@@ -19,7 +19,6 @@ from tl_circuits.circuits.tracing.boundaries import (
     Pulled,
     allowing_for_scores,
     by_sequence,
-    is_unequal,
     size_of,
 )
 from tl_circuits.circuits.tracing.heads import HeadsOfLayer
@@ -104,7 +103,7 @@ class Difference:
             size = allowing_for_scores(size + by_sequence(into_heads.abs()).to(size), self.run.paired.largest_score)
             refusal = f"What goes into layer {layer}'s heads does not come out of them, so they can't be told apart."
             amend = partial(self.run.plan.distrust_weights, layer)
-            self.run.checks.append(Check(is_unequal(went_in, came_out, size[:, None]), amend, refusal))
+            self.run.checks.append(Check(self.run.is_unequal(went_in, came_out, size[:, None]), amend, refusal))
 
     # Single steps, of which paths are made.
 

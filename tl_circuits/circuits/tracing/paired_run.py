@@ -198,6 +198,12 @@ class PairedRun:
             if boundary.g is not None and boundary.role != "lookup":
                 self._check_stretch(boundary, boundary.g)
 
+    def is_unequal(self, first: Tensor, second: Tensor, size: Tensor) -> Tensor:
+        """Each is [sequence, ...]. If a hook mixes the rows, as a mean over the batch does, only their sum holds."""
+        if self.stage.runner.is_hooked and len(self.piece.indices) == len(self.piece.task):
+            return is_unequal(first.sum(0), second.sum(0), size.norm(dim=0))
+        return is_unequal(first, second, size)
+
     def _check_stretch(self, boundary: Boundary, g: Tensor) -> None:
         came_out, size = by_sequence(boundary.delta * g), size_of(boundary, g)
         went_in = torch.zeros_like(came_out)
@@ -206,12 +212,13 @@ class PairedRun:
             size += size_of(source, g_source).to(size)
         if boundary.role == "z":
             size = allowing_for_scores(size, self.paired.largest_score)
-        fails = is_unequal(went_in, came_out, size)
+        fails = self.is_unequal(went_in, came_out, size)
         for operation in boundary.unfollowed:
             self._blame(operation, fails)
         where = "the logits" if boundary.role == LOGITS else f"layer {boundary.layer}"
         refusal = (
             f"In {where}, the two runs differ in a way that does not follow from their inputs, so the effects would "
-            "not add up. Something there is random, gives NaN, or uses a tensor that is cut off from autograd."
+            "not add up. Something there is random, rounds, gives NaN, uses a tensor that is cut off from autograd, "
+            "or mixes rows that are not all in one pass."
         )
         self.checks.append(Check(fails, lambda: False, refusal))

@@ -13,7 +13,8 @@ from tl_circuits.circuits.tracing.difference import Difference
 from tl_circuits.circuits.tracing.flows import flows
 from tl_circuits.circuits.tracing.largest import Following, Search
 from tl_circuits.circuits.tracing.pieces import Pieces, on_traced_pieces
-from tl_circuits.circuits.tracing.stages import TracedPiece, Wanted
+from tl_circuits.circuits.tracing.plan import Check
+from tl_circuits.circuits.tracing.stages import TracedPiece, Values, Wanted
 from tl_circuits.core.errors import CircuitsError
 from tl_circuits.core.graph import Node, Path
 from tl_circuits.core.heads import Head, by_layer
@@ -21,6 +22,8 @@ from tl_circuits.core.memory import check_fits
 from tl_circuits.core.statistics import RowMean
 from tl_circuits.inputs.task import Task
 from tl_circuits.model.hooks import hook_name
+
+_LOST_IN_ROUNDING = 0.01  # Of the measure.
 
 
 class Totals:
@@ -85,6 +88,8 @@ class Totals:
         nodes = self._nodes
         assert nodes is not None
         self._add_hooks()
+        if not self.task.measure.needs_every_row:
+            traced.checks.append(self._total_check(traced.values, nodes[:, 0]))
         self._means["values"][0].add(torch.stack([*traced.values, traced.values[0] - traced.values[1]], 1))
         self._add("nodes", nodes.sum(2) if self.by_position else nodes)
         if self.by_position:
@@ -92,6 +97,15 @@ class Totals:
         if self.n_paths > 0:
             self.paths = self.paths or list(walk.found)
             self._add("paths", torch.stack([walk.found[path] for path in self.paths], 1))
+
+    def _total_check(self, values: Values, of_embedding: Tensor) -> Check:
+        """Each layer is checked against the size of its own terms, which may dwarf the measure."""
+        error = of_embedding.sum().to(values) - (values[0] - values[1]).sum()
+        refusal = (
+            "The effects are so large that rounding hides their sum. A hook that sets the stream to zero does that, "
+            "since the next norm divides by its size. Replace the stream by its mean instead, or use patch."
+        )
+        return Check(error.abs() > _LOST_IN_ROUNDING * (1 + values.abs()).sum(), lambda: False, refusal)
 
     def _add_hooks(self) -> None:
         for hook in self.at:
