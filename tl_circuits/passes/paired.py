@@ -163,10 +163,10 @@ class Paired(TorchFunctionMode):
                 self.suspects.append(Operation.now(name, differs.any()))
             return torch.lerp(value, twin, 0.5) if was_live else value
 
-    def chord(self, name: str, function: Rule, x: Tensor, y: Tensor | None = None) -> Tensor:
+    def _chord(self, name: str, function: Rule, x: Tensor) -> Tensor:
         with self.paused():
             here = x.detach()
-            y = function(here) if y is None else y
+            y = function(here)
             twin = self.twin(name, x.shape, lambda: (here.clone(), y.clone()))
             if twin is None:
                 return with_rule(x, y, None)
@@ -256,9 +256,7 @@ class Paired(TorchFunctionMode):
         if y is None and is_live(x) and not is_live(rest) and not is_live(list(kwargs.values())):
             dim = rest[0] if rest else kwargs.get("dim")
             if name in ELEMENTWISE:
-                y = self.chord(
-                    name, lambda value: function(value.clone() if is_in_place else value, *rest, **kwargs), x
-                )
+                y = self._chord(name, lambda at: function(at.clone() if is_in_place else at, *rest, **kwargs), x)
             elif name in _SOFTMAXES and isinstance(dim, int):
                 y = self._softmax(name, x, function(x.detach(), *rest, **kwargs), dim)
             elif name in _EXTREMES and isinstance(dim, int):
@@ -271,5 +269,5 @@ class Paired(TorchFunctionMode):
         """Its answer can't carry `g`. So where that is used as a number, as in a JumpReLU, a step takes its place."""
         answer = compare(x.detach())
         if answer.shape == x.shape:
-            self._steps[id(answer)] = answer, self.chord(name, lambda value: compare(value).to(x.dtype), x)
+            self._steps[id(answer)] = answer, self._chord(name, lambda value: compare(value).to(x.dtype), x)
         return answer

@@ -126,7 +126,7 @@ def chord_slope(function: Callable[[Tensor], Tensor], inputs: Pair, outputs: Pai
     step, rise = inputs[0] - inputs[1], outputs[0] - outputs[1]
     with torch.enable_grad():
         middle = torch.lerp(*inputs, 0.5).requires_grad_()
-        height = function(middle.clone())
+        height = function(middle)
     derivative = torch.zeros_like(step)
     if height.requires_grad:  # A step has none.
         (derivative,) = torch.autograd.grad(height, middle, torch.ones_like(height))

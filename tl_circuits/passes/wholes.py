@@ -1,6 +1,6 @@
 """Modules that the paired mode does not look inside. Each gets one rule, from its input to its output."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,8 +12,7 @@ from tl_circuits.model.hooks import in_this_thread
 from tl_circuits.passes.paired import Operation, Paired, is_live, with_rule
 from tl_circuits.passes.rules import mixing_rule, whole_rule
 
-# An elementwise function that the module equals, or else the name of the operation for which it is taken whole.
-Wholes = Mapping[Any, Callable[[Tensor], Tensor] | str]
+Wholes = Mapping[Any, str]  # Each module, with the name of the operation for which it is taken whole.
 
 
 def _mixes_tokens(x: Tensor, y: Tensor) -> Tensor:
@@ -53,7 +52,7 @@ def taken_whole(paired: Paired, wholes: Wholes, mixers: Container[nn.Module]) ->
     """
     entered: list[tuple[Tensor, Tensor] | None] = []
 
-    def before(whole: nn.Module, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def before(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if paired.n_pauses or not (torch.is_grad_enabled() and args and is_live(args[0])):
             entered.append(None)
             return None
@@ -61,7 +60,7 @@ def taken_whole(paired: Paired, wholes: Wholes, mixers: Container[nn.Module]) ->
         # Experts may be given each token's routing weights too. They are joined to its vector.
         live = [place for place, arg in enumerate(args) if _is_by_token(arg, args[0])]
         x = torch.cat([args[place] for place in live], -1) if len(live) > 1 else args[0]
-        here = x.detach().requires_grad_(isinstance(wholes[whole], str))
+        here = x.detach().requires_grad_()
         entered.append((x, here))
         parts = dict(zip(live, here.split([args[place].shape[-1] for place in live], -1), strict=True))
         return tuple(parts[place].clone() if place in parts else arg for place, arg in enumerate(args))
@@ -70,10 +69,8 @@ def taken_whole(paired: Paired, wholes: Wholes, mixers: Container[nn.Module]) ->
         if (inputs := entered.pop()) is None:
             return None
         paired.n_pauses -= 1
-        how, (x, here), output = wholes[whole], inputs, args_and_output[-1]
-        if not isinstance(how, str):
-            return paired.chord(type(whole).__name__, how, x, output)
-        ruled = partial(_ruled, paired, how, x, here, may_mix=whole in mixers)
+        (x, here), output = inputs, args_and_output[-1]
+        ruled = partial(_ruled, paired, wholes[whole], x, here, may_mix=whole in mixers)
         if isinstance(output, tuple):  # A router gives scores, weights and choices.
             return ruled(output[0]), *(ruled(other) if _is_by_token(other, x) else other for other in output[1:])
         return ruled(output)
@@ -82,6 +79,6 @@ def taken_whole(paired: Paired, wholes: Wholes, mixers: Container[nn.Module]) ->
         for whole in wholes:
             first = whole.hook_in if whole in mixers else whole
             add_last = whole.hook_out.register_forward_pre_hook if whole in mixers else whole.register_forward_hook
-            stack.callback(first.register_forward_pre_hook(in_this_thread(partial(before, whole)), prepend=True).remove)
+            stack.callback(first.register_forward_pre_hook(in_this_thread(before), prepend=True).remove)
             stack.callback(add_last(in_this_thread(partial(after, whole))).remove)
         yield

@@ -78,6 +78,8 @@ class PairedRun:
             with ExitStack() as stack:
                 stack.enter_context(taken_whole(self.paired, {} if only_values else plan.wholes, plan.mixers))
                 stack.enter_context(attached(plan.view.points, earliest, first=True))
+                for module, function in plan.activations.items():
+                    stack.enter_context(replacing(module, function))
                 for splice in splices(model):  # An autoencoder's error term is computed without autograd.
                     stack.enter_context(replacing(splice, partial(self.paired.despite_no_grad, splice.forward)))
                 if layers.stop < len(model.blocks):

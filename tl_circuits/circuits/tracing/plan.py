@@ -48,7 +48,8 @@ def no_rule(operation: Operation) -> str:
 class Plan:
     def __init__(self, view: View) -> None:
         self.view, self.wiring = view.local, view.wiring
-        self.wholes: dict[nn.Module, Callable[[Tensor], Tensor] | str] = {}
+        self.wholes: dict[nn.Module, str] = {}
+        self.activations: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
         layers = list(zip(view.reading.layers, view.model.blocks, strict=True))
         self._mlps = [unwrap(block.mlp) for layer, block in layers if layer.has_mlp]
         # Only those that are one node, since heads would be lost inside a whole.
@@ -65,11 +66,11 @@ class Plan:
                 self._note_activation(view.adapter.activation(layer.index))
 
     def _note_activation(self, module: object) -> None:
-        """One chord for the whole function is quicker than one for each of its steps."""
+        """PyTorch's own version is one step, where a model's may be several, or have no rule."""
         if not isinstance(module, nn.Module) or list(module.parameters()) or has_hooks(module):
             return
         if known := known_activation(module):
-            self.wholes[module] = known
+            self.activations[module] = known
 
     def _heads_have_hooks(self, layer: int) -> bool:
         parts = self.view.model.blocks[layer]._modules
