@@ -117,6 +117,7 @@ def test_an_unmerged_low_rank_adapter_gives_the_merged_models_effects():
         (lambda x: x.sort(dim=1).values, "'sort', in a hook on .*blocks.1"),
         (lambda x: x / x[0, 2].median(), "'median', in a hook"),
         (lambda x: x / x[0, 3].median(), "'median', in a hook"),
+        (lambda x: Cube.apply(x.roll(1, 1)), "'Cube', in a hook"),
         (lambda x: x + torch.randn_like(x), "random"),
     ],
 )

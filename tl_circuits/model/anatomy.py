@@ -52,9 +52,7 @@ class Layer:
     has_experts: bool
     n_neurons: int  # 0 unless the MLP has one layer of them.
     is_sum: bool  # Whether the stream after it is the stream before it, plus what those two write.
-    rewrites: (
-        bool  # Whether it makes the stream anew, by a norm or by mixing several streams, rather than adding to it.
-    )
+    rewrites: bool  # Whether it makes the stream anew, by a norm or by mixing several streams.
 
     @property
     def nodes(self) -> list[Node]:

@@ -4,6 +4,7 @@ The first run is recorded on a tape. In the second, each operation meets its twi
 rule in place of the derivative. Nothing here knows what the code computes.
 """
 
+import inspect
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -68,12 +69,12 @@ class Operation:
     @classmethod
     def now(cls, name: str, fails: Tensor | None = None) -> "Operation":
         modules, is_outside_autograd = [], fails is None and not torch.is_grad_enabled()
-        for frame, _ in traceback.walk_stack(None):
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):  # By default it skips the nearest frames.
             if frame.f_code.co_name == "_call_impl":
                 modules.append(frame.f_locals["self"])
             elif frame.f_code.co_name == "apply" and not modules and "cls" in frame.f_locals:
                 name, is_outside_autograd = frame.f_locals["cls"].__name__, False  # A custom autograd function.
-        return cls(name or "a custom autograd function", modules, fails, is_outside_autograd)
+        return cls(name, modules, fails, is_outside_autograd)
 
 
 class Diverged(Exception):

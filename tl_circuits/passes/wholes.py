@@ -13,6 +13,7 @@ from tl_circuits.passes.paired import Operation, Paired, is_live, with_rule
 from tl_circuits.passes.rules import mixing_rule, whole_rule
 
 Wholes = Mapping[Any, str]  # Each module, with the name of the operation for which it is taken whole.
+ROUTING = "routing among experts"
 
 
 def _mixes_tokens(x: Tensor, y: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ def _ruled(paired: Paired, name: str, x: Tensor, here: Tensor, y: Tensor, *, may
         twin = paired.twin(name, x.shape, lambda: (here, y))
         if twin is None:
             return with_rule(x, y.clone(), None)
-        if not may_mix:
+        if not may_mix and name != ROUTING:  # Experts take each token alone, and are slow to ask.
             paired.suspects.append(Operation.now(name, _mixes_tokens(here, y)))
         rule = mixing_rule if may_mix else whole_rule
         return with_rule(x, y.clone(), partial(rule, (here, twin[0]), (y, twin[1])))
