@@ -28,11 +28,11 @@ def flows(run: PairedRun, layer: int) -> Float[Tensor, "sequence head destinatio
     found = z.delta.new_zeros(n_sequences, n_heads, length, length)
     if z.g is None:
         return found
-    is_plain = layer in run.plan.view.reading.plain_heads and layer in run.gathered
-    if not is_plain or keys is None or values is None or keys not in z.pulled or values not in z.pulled:
+    if layer not in run.gathered or keys not in z.pulled or values not in z.pulled or keys is None or values is None:
         return found + torch.nan
     gathered, scores, mean_pattern = run.gathered[layer]
-    if gathered.g is None or scores.shape[:3] != found.shape[:3]:
+    is_by_position = values.value.shape[1] == length  # Latent attention shows its values by head.
+    if gathered.g is None or scores.shape[:3] != found.shape[:3] or not is_by_position:
         return found + torch.nan
     were_run = slice(run.start, run.start + length)  # Earlier sources are alike in both runs.
 
