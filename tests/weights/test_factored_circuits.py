@@ -64,6 +64,16 @@ def test_virtual_weights_join_any_writer_to_any_reader():
     close(tlc.virtual_weights(model, "embedding", "unembedding").AB, d.X @ d.U)
 
 
+@pytest.mark.parametrize("norm", ["RMSPre", None])
+def test_virtual_weights_leave_an_unembedding_with_nothing_to_fold_as_it_was(norm):
+    model = tlc.attn_only(1, d_vocab=20, n_ctx=8, normalization_type=norm, device="cpu")
+    before = model.W_U.detach().clone()
+    circuit = tlc.virtual_weights(model, "L0H0", "unembedding")
+    assert model.W_U.equal(before)
+    close(circuit.B, before - before.mean(1, keepdim=True))
+    differ(circuit.B, before)
+
+
 @pytest.mark.parametrize("kind", ["random", "ties", "near ties", "negative", "last column", "zero"])
 def test_top_entries_are_exact(kind, device):
     random = torch.Generator().manual_seed(0)

@@ -180,8 +180,7 @@ def ov_circuit(
 def _reader_weights(view: View, head: Head | None, kind: str | None) -> tuple[Tensor, tuple[str, ...]]:
     """The matrix [d_model, n] of a head's input or, for None, of the unembedding; and the features it leaves out."""
     if head is None:
-        directions = view.unembedding.directions(slice(None))
-        return directions.sub_(view.unembedding.mean_direction).T, OF_LOGITS
+        return view.unembedding.centred(slice(None)).T, OF_LOGITS
     weights = view.attention(head.layer).projection(str(kind)).W[head.head]
     return weights.clone(), () if kind == "V" else OF_QK
 
