@@ -30,7 +30,8 @@ from tl_circuits.paper.skip_trigrams import skip_trigrams
 from tl_circuits.passes.probes import repeated_tokens
 from tl_circuits.paths.attention_terms import expand_attention
 from tl_circuits.paths.importance import composition_importance, term_importance
-from tl_circuits.paths.logits import expand_logits, term_sources
+from tl_circuits.paths.logits import expand_logits
+from tl_circuits.paths.sources import term_sources
 from tl_circuits.plots.style import Figure
 from tl_circuits.results.attention import AttentionView
 from tl_circuits.results.base import Result

@@ -15,7 +15,7 @@ import torch
 from models import MLPS, Dense, close, random_model, random_tokens
 
 import tl_circuits as tlc
-from tl_circuits.paths import logits
+from tl_circuits.paths import sources
 from tl_circuits.paths.frozen import Frozen
 
 N_LAYERS, N_HEADS, BATCH, LENGTH = 3, 2, 4, 7
@@ -226,7 +226,7 @@ def test_a_wrong_term_is_caught_though_the_sums_are_right(monkeypatch):
 
 
 def test_a_wrong_source_is_caught_though_the_sum_is_right(monkeypatch):
-    every, by_source = enumeration("MLPs"), logits._path_by_source
+    every, by_source = enumeration("MLPs"), sources._path_by_source
 
     def with_second_source_in_first(*arguments):
         values = by_source(*arguments)
@@ -234,7 +234,7 @@ def test_a_wrong_source_is_caught_though_the_sum_is_right(monkeypatch):
         values[..., 1] = 0
         return values
 
-    monkeypatch.setattr(logits, "_path_by_source", with_second_source_in_first)
+    monkeypatch.setattr(sources, "_path_by_source", with_second_source_in_first)
     x, heads = every.sources[""][1], [(1, 0)]
     summed = tlc.term_sources(every.model, every.tokens, "L1H0", **ANSWER).tensor.nansum(-1)
     close(summed, every.logit(every.carried(x, heads)))

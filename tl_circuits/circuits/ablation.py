@@ -21,9 +21,8 @@ from tl_circuits.inputs.reading import Input
 from tl_circuits.inputs.spans import Spans
 from tl_circuits.model.analysis import analysis
 from tl_circuits.model.anatomy import Site
-from tl_circuits.model.hooks import EMBED, Hook, attached, hook_name, suspended
+from tl_circuits.model.hooks import EMBED, Hook, attached, hook_name, hook_points, suspended
 from tl_circuits.model.library import ActivationCache, Model
-from tl_circuits.model.splices import hook_points
 from tl_circuits.model.support import read, require
 from tl_circuits.model.view import View
 from tl_circuits.passes.changes import Kind, changes_to, node_changes

@@ -17,6 +17,7 @@ class _Named(str):
         return str(self)
 
     def __getnewargs__(self) -> tuple[Any, ...]:
+        """For copies. A subclass sets its fields in the order of its arguments."""
         return tuple(vars(self).values()) or (str(self),)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tl_circuits.core.arithmetic import despite_interrupts
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.model.splices import hook_points, splices
+from tl_circuits.model.splices import points_with_splices, splices
 
 HookFunction = Callable[..., Tensor | None]
 Place = str | nn.Module  # A hook point's name, or a module whose input has no hook point.
@@ -25,6 +25,7 @@ EMBED = "hook_embed"
 LOGITS = "logits"  # Not a hook point: the model's output, where a set of activations includes it.
 
 _INSIDE = dict.fromkeys(("q", "k", "v", "z", "pattern"), "attn.") | {"post": "mlp."}
+_OWN_NAMES = {"resid_pre": "hook_in", "attn_out": "attn.hook_out", "mlp_out": "mlp.hook_out", "resid_post": "hook_out"}
 _LIBRARIES = ("transformers.", "transformer_lens.", "accelerate.")  # Each puts PyTorch hooks of its own on models.
 _EDITING = threading.RLock()
 
@@ -38,6 +39,16 @@ _SUSPENSIONS = _Suspensions()
 
 def hook_name(activation: str, layer: int) -> str:
     return f"blocks.{layer}.{_INSIDE.get(activation, '')}hook_{activation}"
+
+
+def hook_points(model: Any) -> dict[str, Any]:
+    """By name, with the usual names for any block that lacks them."""
+    points = points_with_splices(model)
+    for layer in range(model.cfg.n_layers):  # A block with several streams has only a bridge's own names.
+        if f"blocks.{layer}.hook_resid_pre" not in points:
+            own = {f"blocks.{layer}.hook_{usual}": f"blocks.{layer}.{name}" for usual, name in _OWN_NAMES.items()}
+            points |= {usual: points[name] for usual, name in own.items() if name in points}
+    return points
 
 
 class _UntilCopied:

@@ -9,14 +9,13 @@ from torch import nn
 from tl_circuits.model.forwards import replacing
 
 _OUTPUT = "hook_sae_output"
-_OWN_NAMES = {"resid_pre": "hook_in", "attn_out": "attn.hook_out", "mlp_out": "mlp.hook_out", "resid_post": "hook_out"}
 
 
 def splices(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if _OUTPUT in module._modules]
 
 
-def hook_points(model: Any) -> dict[str, Any]:
+def points_with_splices(model: Any) -> dict[str, Any]:
     """By name. An autoencoder's output stands in for the point that it replaced, under each of that point's names."""
     points = dict(model.hook_dict)
     registry = vars(model).get("_hook_registry", {})
@@ -24,10 +23,6 @@ def hook_points(model: Any) -> dict[str, Any]:
         replaced = name.removesuffix(f".{_OUTPUT}")
         aliases = [alias for alias, point in registry.items() if point is registry.get(replaced)]
         points |= dict.fromkeys([replaced, *aliases], points[name])
-    for layer in range(model.cfg.n_layers):  # A block with several streams has only a bridge's own names.
-        if f"blocks.{layer}.hook_resid_pre" not in points:
-            own = {f"blocks.{layer}.hook_{usual}": f"blocks.{layer}.{name}" for usual, name in _OWN_NAMES.items()}
-            points |= {usual: points[name] for usual, name in own.items() if name in points}
     return points
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from tl_circuits.core.arithmetic import InFloat32
 from tl_circuits.core.devices import CPU, generator, working_dtype
 from tl_circuits.core.errors import CircuitsError
-from tl_circuits.core.graph import Node
+from tl_circuits.core.graph import Added, Node
 from tl_circuits.core.heads import HeadGrid
 from tl_circuits.core.memory import tiles
 from tl_circuits.core.vocabulary import Token, Vocabulary
@@ -25,14 +25,13 @@ from tl_circuits.core.wiring import Wiring
 from tl_circuits.model import families
 from tl_circuits.model.adapters import adapter_for
 from tl_circuits.model.anatomy import Layer, Site, site_of
-from tl_circuits.model.hooks import hook_name, record
+from tl_circuits.model.hooks import hook_name, hook_points, record
 from tl_circuits.model.library import Model, uncompiled_model
 from tl_circuits.model.parts.attention import Attention
 from tl_circuits.model.parts.mlp import FeedForward
 from tl_circuits.model.parts.norms import Norm, Stream, centre
 from tl_circuits.model.parts.unembedding import Unembedding
 from tl_circuits.model.provenance import provenance
-from tl_circuits.model.splices import hook_points
 from tl_circuits.model.tokenizer import tokenizer_of
 
 
@@ -189,6 +188,10 @@ class View:
         """Whether there is one residual stream, to which each layer only adds. Without it there are no edges."""
         return not any(layer.rewrites for layer in self.reading.layers)
 
+    def only_rewrites(self, node: Node) -> bool:
+        """Whether it stands for a layer's rewriting of the stream, which results count as no node's doing."""
+        return isinstance(node, Added) and node in self.wiring.writer_index and not self.has_stream
+
     @property
     def is_half(self) -> bool:
         return self.raw_W_E.dtype != self.dtype
@@ -250,7 +253,9 @@ class View:
         shape = n_rows, min(length, self.n_ctx)
         return torch.randint(self.vocabulary.size, shape, generator=generator(0), device=CPU).to(self.device)
 
-    def run(self, tokens: Tensor, *, rounds: bool = False, **options: Any) -> Float[Tensor, "batch seq vocab"]:
+    def run(
+        self, tokens: Int[Tensor, "batch seq"], *, rounds: bool = False, **options: Any
+    ) -> Float[Tensor, "batch seq vocab"]:
         """The model's own forward pass. Unless it `rounds` as the user's would, half precision computes in float32."""
         with InFloat32() if self.is_half and not rounds else nullcontext():
             return self.model(tokens, **self.adapter.run_options(tokens) | options)

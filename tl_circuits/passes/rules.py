@@ -161,40 +161,6 @@ def carried_forwards(effect_of: Callable[[Tensor], Tensor], like: Tensor) -> Ten
         return torch.autograd.grad(effect, g)[0] if effect.requires_grad else g.detach()
 
 
-def whole_rule(inputs: Pair, outputs: Pair, g: Tensor) -> Tensor:
-    """For a function of each token's vector that has no rule inside, such as a mixture of experts.
-
-    It is the mean of the two runs' gradients, with what that misses made up along `Δx`. The total is exact, and its
-    division among the inputs is a convention.
-    """
-    options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "materialize_grads": True}
-    pairs = [(x, y) for x, y in zip(inputs, outputs, strict=True) if y.requires_grad]
-    mean = sum((torch.autograd.grad(y, x, g, **options)[0] for x, y in pairs), start=torch.zeros_like(inputs[0])) / 2
-    step, rise = (inputs[0] - inputs[1]).detach(), (outputs[0] - outputs[1]).detach()
-    return made_exact(mean, step, (rise * g).reshape(*step.shape[:-1], -1).sum(-1, keepdim=True))
-
-
-def mixing_rule(inputs: Pair, outputs: Pair, g: Float[Tensor, "batch seq d_model"]) -> Tensor:
-    """The same for a function that also reads earlier tokens. What is missed at a token is made up on those too."""
-    step, missed = (inputs[0] - inputs[1]).detach(), (outputs[0] - outputs[1]).detach()
-    mean = torch.zeros_like(step)
-    for x, y in zip(inputs, outputs, strict=True):
-        back = partial(torch.autograd.grad, y, x, retain_graph=True)
-        mean = mean + back(g)[0] / 2
-        missed = missed - carried_forwards(lambda any_g: back(any_g, create_graph=True)[0] * step, g) / 2  # noqa: B023
-    so_far = step.square().sum(-1).cumsum(1)
-    shares = (missed * g).sum(-1) / so_far.where(so_far > 0, 1)
-    from_later_tokens = shares.flip(1).cumsum(1).flip(1)
-    return mean + step * from_later_tokens[..., None]
-
-
-def made_exact(g: Float[Tensor, "... n"], step: Float[Tensor, "... n"], wanted: Float[Tensor, "... 1"]) -> Tensor:
-    """The vector nearest to `g` whose dot product with `step` is `wanted`."""
-    missing = wanted - (g * step).sum(-1, keepdim=True)
-    squared_length = step.square().sum(-1, keepdim=True)
-    return g + step * (missing / squared_length.where(squared_length > 0, 1))
-
-
 def extreme_rule(inputs: Pair, outputs: Pair, dim: int, g: Tensor) -> Tensor:
     """For a maximum or a minimum along `dim`. It goes to the two runs' winners, in the shares that make it exact.
 

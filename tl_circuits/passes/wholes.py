@@ -2,18 +2,62 @@
 
 from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from tl_circuits.model.hooks import in_this_thread
 from tl_circuits.passes.paired import Operation, Paired, is_live, with_rule
-from tl_circuits.passes.rules import mixing_rule, whole_rule
+from tl_circuits.passes.rules import Pair, carried_forwards
 
 Wholes = Mapping[Any, str]  # Each module, with the name of the operation for which it is taken whole.
-ROUTING = "routing among experts"
+
+
+def made_exact(g: Float[Tensor, "... n"], step: Float[Tensor, "... n"], wanted: Float[Tensor, "... 1"]) -> Tensor:
+    """The vector nearest to `g` whose dot product with `step` is `wanted`."""
+    missing = wanted - (g * step).sum(-1, keepdim=True)
+    squared_length = step.square().sum(-1, keepdim=True)
+    return g + step * (missing / squared_length.where(squared_length > 0, 1))
+
+
+def _mean_gradient(inputs: Pair, outputs: Pair, g: Tensor) -> Tensor:
+    options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "materialize_grads": True}
+    pairs = [(x, y) for x, y in zip(inputs, outputs, strict=True) if y.requires_grad]
+    return sum((torch.autograd.grad(y, x, g, **options)[0] for x, y in pairs), start=torch.zeros_like(inputs[0])) / 2
+
+
+def _by_token_rule(inputs: Pair, outputs: Pair, g: Tensor) -> Tensor:
+    """For a function of each token's vector that has no rule inside, such as a mixture of experts.
+
+    It is the mean of the two runs' gradients, with what that misses made up along `Δx`. The total is exact, and its
+    division among the inputs is a convention.
+    """
+    mean = _mean_gradient(inputs, outputs, g)
+    step, rise = (inputs[0] - inputs[1]).detach(), (outputs[0] - outputs[1]).detach()
+    return made_exact(mean, step, (rise * g).reshape(*step.shape[:-1], -1).sum(-1, keepdim=True))
+
+
+class _MixingRule:
+    """The same for a function that also reads earlier tokens. What is missed at a token is made up on those too."""
+
+    def __init__(self, inputs: Pair, outputs: Pair) -> None:
+        self._inputs, self._outputs = inputs, outputs
+        self._step = (inputs[0] - inputs[1]).detach()
+
+    @cached_property
+    def _missed(self) -> Tensor:
+        """The part of `Δy` that the mean gradient does not foretell. It is the same for every `g`."""
+        rise = (self._outputs[0] - self._outputs[1]).detach()
+        return rise - carried_forwards(lambda g: _mean_gradient(self._inputs, self._outputs, g) * self._step, rise)
+
+    def __call__(self, g: Float[Tensor, "batch seq d_model"]) -> Tensor:
+        so_far = self._step.square().sum(-1).cumsum(1)
+        shares = (self._missed * g).sum(-1) / so_far.where(so_far > 0, 1)
+        from_later_tokens = shares.flip(1).cumsum(1).flip(1)
+        return _mean_gradient(self._inputs, self._outputs, g) + self._step * from_later_tokens[..., None]
 
 
 def _mixes_tokens(x: Tensor, y: Tensor) -> Tensor:
@@ -39,10 +83,11 @@ def _ruled(paired: Paired, name: str, x: Tensor, here: Tensor, y: Tensor, *, may
         twin = paired.twin(name, x.shape, lambda: (here, y))
         if twin is None:
             return with_rule(x, y.clone(), None)
-        if not may_mix and name != ROUTING:  # Experts take each token alone, and are slow to ask.
-            paired.suspects.append(Operation.now(name, _mixes_tokens(here, y)))
-        rule = mixing_rule if may_mix else whole_rule
-        return with_rule(x, y.clone(), partial(rule, (here, twin[0]), (y, twin[1])))
+        inputs, outputs = (here, twin[0]), (y, twin[1])
+        if may_mix:
+            return with_rule(x, y.clone(), _MixingRule(inputs, outputs))
+        paired.suspects.append(Operation.now(name, _mixes_tokens(here, y)))
+        return with_rule(x, y.clone(), partial(_by_token_rule, inputs, outputs))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from tl_circuits.core.text import printable, visible
 
 _ESCAPED_BY_PANDAS = str.maketrans("", "", "\t\n\r")
 
+# Shares are drawn on their whole range, so that the best of some poor scores does not look perfect.
 SHARE, SIGNED_SHARE = (0.0, 1.0), (-1.0, 1.0)
 LAYOUT = {"is_layout": True}  # Marks a field that a result's table is made from, or that says how to show it.
 

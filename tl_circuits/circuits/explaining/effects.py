@@ -15,7 +15,7 @@ from torch import Tensor
 from tl_circuits.circuits.explaining.experiments import measured
 from tl_circuits.circuits.tracing.totals import Totals
 from tl_circuits.core.devices import CPU
-from tl_circuits.core.graph import EMBED, LOGITS, Added, Mixer, Node, Reader
+from tl_circuits.core.graph import EMBED, LOGITS, Mixer, Node, Reader
 from tl_circuits.core.heads import Head
 from tl_circuits.core.memory import may_hold, rows_at_once
 from tl_circuits.inputs.task import Task
@@ -215,9 +215,7 @@ class Effects:
             "effect": self.nodes.sum(1),
             "direct": self._into(Reader(LOGITS)).sum(1) if self.has_edges else np.nan,
         }
-        # In a model with no edges, rewriting the stream is no node's doing.
-        own = self.task.view.wiring.writer_index
-        is_kept = [self.has_edges or not isinstance(node, Added) or node not in own for node in writers]
+        is_kept = [not self.task.view.only_rewrites(node) for node in writers]
         return by_size(pd.DataFrame(columns)[is_kept]).reset_index(drop=True)
 
     def move_frame(self, k: int) -> pd.DataFrame:

@@ -13,8 +13,8 @@ from tl_circuits.core.progress import progress
 from tl_circuits.inputs.measures import Logits
 from tl_circuits.inputs.task import Piece, Task
 from tl_circuits.passes.paired import Diverged, Paired
-from tl_circuits.passes.rules import made_exact
 from tl_circuits.passes.runner import Runner
+from tl_circuits.passes.wholes import made_exact
 
 _Answer = TypeVar("_Answer")
 Pieces = Iterator[TracedPiece]

@@ -16,7 +16,6 @@ from tl_circuits.model.parts.mlp import known_activation
 from tl_circuits.model.view import View
 from tl_circuits.passes.paired import Operation
 from tl_circuits.passes.runner import working_skips
-from tl_circuits.passes.wholes import ROUTING
 
 
 class StartAgain(Exception):
@@ -62,7 +61,7 @@ class Plan:
         self.read_heads = {layer for layer in view.reading.read_heads if not self._heads_have_hooks(layer)}
         for layer, block in layers:
             if layer.has_experts:
-                self.wholes[unwrap(block.mlp)] = ROUTING
+                self.wholes[unwrap(block.mlp)] = "routing among experts"
             elif layer.has_mlp:
                 self._note_activation(view.adapter.activation(layer.index))
 

@@ -10,7 +10,7 @@ from tl_circuits.circuits.naming import hook_names
 from tl_circuits.circuits.neurons import described
 from tl_circuits.circuits.tracing.totals import Totals
 from tl_circuits.core.errors import check_count
-from tl_circuits.core.graph import Added, Mlp, Neuron
+from tl_circuits.core.graph import Mlp, Neuron
 from tl_circuits.inputs.answers import Answers
 from tl_circuits.inputs.metrics import Metric
 from tl_circuits.inputs.reading import Input
@@ -81,8 +81,8 @@ def _position_axes(totals: Totals) -> tuple[Axis, ...]:
 def _nodes(totals: Totals, name: str, position_axes: tuple[Axis, ...]) -> NodeEffects:
     task, writers = totals.task, totals.wiring.writers
     effects, errors = totals.result(name)
-    if not task.view.has_stream:  # Rewriting the stream is no node's doing.
-        is_kept = [not isinstance(node, Added) or node not in task.view.wiring.writer_index for node in writers]
+    if not task.view.has_stream:
+        is_kept = [not task.view.only_rewrites(node) for node in writers]
         writers = tuple(node for node, keeps in zip(writers, is_kept, strict=True) if keeps)
         effects, errors = effects[is_kept], errors[is_kept]
     return NodeEffects(
