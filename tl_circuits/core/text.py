@@ -1,7 +1,9 @@
-"""The one formatter that makes text visible in pages and terminals."""
+"""Text as pages and terminals show it."""
 
 import re
 import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any
 
 _MARKS = {" ": "␣", "\n": "↵", "\t": "⇥", "\r": "␍"}
 _RUN = re.compile(r"(.*?)( {4,}|([^\w\s]|_)\3{7,})", re.DOTALL)
@@ -31,3 +33,11 @@ def visible(token: str) -> str:
 def printable(message: str) -> str:
     """Prose that may quote a user's text, with nothing in it that a terminal would obey."""
     return "".join(c if c == "\n" or c.isprintable() else _escape(c) for c in message)
+
+
+def listed(items: Sequence[Any], most: int | None = None, name: Callable[[Any], str] = str) -> str:
+    """`a, b and c`. Any after the first `most` are only counted: `a, b and 3 more`."""
+    names = [name(item) for item in items[:most]]
+    if len(items) > len(names):
+        names.append(f"{len(items) - len(names)} more")
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]

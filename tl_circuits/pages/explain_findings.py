@@ -1,13 +1,14 @@
 """The explanation of one prediction, in sentences made from its results."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
 from tl_circuits.circuits.explaining.explanation import WORTH_NAMING, Explanation
 from tl_circuits.core.graph import EMBED, Added, Mixer, Mlp, parse_node
+from tl_circuits.core.text import listed
 from tl_circuits.pages.frame import Finding
 from tl_circuits.weights.copying import MOSTLY_POSITIVE
 
@@ -37,10 +38,6 @@ def at(found: Explanation, position: int) -> str:
     if position == found.prompt_length:
         return "the answer's own tokens"
     return f"{found.tokens[position]!r} (position {position})"
-
-
-def _listed(items: Sequence[str]) -> str:
-    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else items[0]
 
 
 def _capitalised(text: str) -> str:
@@ -132,7 +129,7 @@ def _tokens(found: Explanation) -> str:
     helping = _helping(found, tokens)
     if helping.empty:
         return "No token has a share of that."
-    shares = _listed([f"{at(found, row.position)} with {signed(row.effect)}" for row in helping.itertuples()])
+    shares = listed([f"{at(found, row.position)} with {signed(row.effect)}" for row in helping.itertuples()])
     tested = _helping(found, tokens.dropna(subset="replaced"), "replaced")
     if tested.empty:
         return f"That comes most from {shares}. But replacing any one of the largest tokens alone loses none of it."
@@ -141,7 +138,7 @@ def _tokens(found: Explanation) -> str:
         is_clear = row.Index in helping.index and found.tokens.count(row.token) == 1
         return repr(row.token) if is_clear else at(found, row.position)
 
-    losses = _listed([f"{signed(row.replaced)} for {named(row)}" for row in tested.itertuples()])
+    losses = listed([f"{signed(row.replaced)} for {named(row)}" for row in tested.itertuples()])
     return f"That comes most from {shares}. Really replacing each token alone loses {losses}."
 
 
@@ -162,7 +159,7 @@ def _carrier(found: Explanation, name: _Names) -> Iterator[Finding]:
         sentences.append(f"Its query is steered most by {name(edge.source)}, with {signed(edge.effect)}.")
     if others:
         following = [f"{row.head} with {signed(row.effect)} from {found.tokens[row.position]!r}" for row in others]
-        sentences.append(f"Next {'come' if len(others) > 1 else 'comes'} {_listed(following)}.")
+        sentences.append(f"Next {'come' if len(others) > 1 else 'comes'} {listed(following)}.")
     yield Finding(" ".join(sentences), "moves")
 
 
@@ -174,7 +171,7 @@ def _writers(found: Explanation, name: _Names) -> Iterator[Finding]:
     first, *others = helping.itertuples()
     sentence = f"{_capitalised(name(first.node))} writes most into the logits, {signed(first.direct)}."
     if others:
-        following = _listed([f"{name(row.node)} with {signed(row.direct)}" for row in others])
+        following = listed([f"{name(row.node)} with {signed(row.direct)}" for row in others])
         sentence += f" Next {'come' if len(others) > 1 else 'comes'} {following}."
     for row in _helping(found, nodes.assign(against=-nodes["direct"]), "against").head(1).itertuples():
         if abs(row.direct) >= WORTH_NAMING * abs(first.direct):
@@ -210,8 +207,7 @@ def weight_sentences(found: Explanation, head: str) -> list[str]:
 
 
 def _some(nodes: pd.DataFrame, name: _Names) -> str:
-    named = [name(node) for node in nodes["node"].head(_MOST_NAMED)]
-    return _listed(named if len(nodes) <= _MOST_NAMED else [*named, f"{len(nodes) - _MOST_NAMED} more"])
+    return listed(nodes["node"].tolist(), _MOST_NAMED, name)
 
 
 def _patching(found: Explanation, name: _Names) -> str:

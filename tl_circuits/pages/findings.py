@@ -1,8 +1,9 @@
 """What was found, in sentences made from the results."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from tl_circuits.core.text import listed
 from tl_circuits.pages.frame import Finding
 from tl_circuits.results.base import Result
 from tl_circuits.results.findings import InductionCircuit, TermImportance
@@ -14,13 +15,6 @@ from tl_circuits.weights.copying import copies, is_positive
 _MOST_NAMED = 5
 
 
-def _names(heads: Sequence[Any]) -> str:
-    names = [str(head) for head in heads[:_MOST_NAMED]]
-    if len(heads) > _MOST_NAMED:
-        names.append(f"{len(heads) - _MOST_NAMED} more")
-    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
-
-
 def _induction(circuit: InductionCircuit) -> Iterator[Finding]:
     if not circuit:
         yield Finding(f"There is no induction circuit. {circuit.reason}", "induction-scores-part")
@@ -28,11 +22,11 @@ def _induction(circuit: InductionCircuit) -> Iterator[Finding]:
     loss = circuit.ablations.df.set_index("removed")["loss"]
     rise = loss - loss["nothing"]
     are, them = ("is an induction head", "it") if len(circuit.heads) == 1 else ("are induction heads", "them")
-    fed = f", fed by {_names(circuit.previous_token_heads)}" if circuit.previous_token_heads else ""
+    fed = f", fed by {listed(circuit.previous_token_heads, _MOST_NAMED)}" if circuit.previous_token_heads else ""
+    heads = listed(circuit.heads, _MOST_NAMED)
     control = f", against {rise['control heads']:.2f} for the control heads" if "control heads" in rise else ""
     yield Finding(
-        f"{_names(circuit.heads)} {are}{fed}; removing {them} costs {rise['induction heads']:.2f} nats on repeated "
-        f"tokens{control}.",
+        f"{heads} {are}{fed}; removing {them} costs {rise['induction heads']:.2f} nats on repeated tokens{control}.",
         "induction-circuit-part",
     )
     if fed:
@@ -42,7 +36,7 @@ def _induction(circuit: InductionCircuit) -> Iterator[Finding]:
             "induction-circuit-part",
         )
     if circuit.suppressors:
-        text = f"Attending in the same way, but lowering the token found: {_names(circuit.suppressors)}."
+        text = f"Attending in the same way, but lowering the token found: {listed(circuit.suppressors, _MOST_NAMED)}."
         yield Finding(text, "induction-circuit-diagram")
 
 
@@ -59,7 +53,7 @@ def _previous_token(preferences: PositionPreferences) -> Iterator[Finding]:
     favourites = preferences.top(preferences.positional.numel())
     heads = list(favourites.query("mostly_positional and attention > 0.5 and offset == 1")["head"])
     if heads:
-        text = f"On random tokens, attention goes to the previous token in {_names(heads)}."
+        text = f"On random tokens, attention goes to the previous token in {listed(heads, _MOST_NAMED)}."
         yield Finding(text, "position-preferences-part")
 
 
@@ -69,7 +63,7 @@ def _importance(importance: TermImportance) -> Iterator[Finding]:
     parts = [f"{nats:.2f} by {name}" for name, nats in zip(names, saved, strict=False)]
     positions = importance.conventions.get("positions")
     where = "on text" if positions is None else f"at positions {positions}"
-    yield Finding(f"Nats a token saved {where}, against even guessing: {_names(parts)}.", "term-importance-part")
+    yield Finding(f"Nats a token saved {where}, against even guessing: {listed(parts)}.", "term-importance-part")
 
 
 def _skip_trigrams(table: SkipTrigrams) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tl_circuits.core.devices import CPU, generator
 from tl_circuits.core.heads import Head, by_layer
+from tl_circuits.core.text import listed
 from tl_circuits.model.frequencies import ordinary_tokens
 from tl_circuits.model.hooks import hook_name, suspended
 from tl_circuits.model.view import View
@@ -56,12 +57,10 @@ def position_notes(view: View, heads: list[Head]) -> tuple[str, ...]:
     with suspended(view.model):
         seen = view.record(tokens, hooks.values(), _share_by_position)
     shares = dict(zip(hooks, torch.stack([seen[name] for name in hooks.values()]).tolist(), strict=True))
-    positional = [str(head) for head in heads if shares[head.layer][head.head] > _MOSTLY]
+    positional = [head for head in heads if shares[head.layer][head.head] > _MOSTLY]
     if not positional:
         return ()
-    names = ", ".join(positional[:_MOST_NAMED])
-    if len(positional) > _MOST_NAMED:
-        names += f" and {len(positional) - _MOST_NAMED} more"
+    names = listed(positional, _MOST_NAMED)
     return (
         f"Attention goes mostly by position, not by token, in {names}. There, qk says little of where the head "
         "looks: see position_preferences.",
