@@ -224,9 +224,8 @@ def _weight_faults(probe: _Probe) -> dict[str, str | None]:
         return dict.fromkeys(("edges", "mlp", *parts), "it is quantised")
     if any(layer.rewrites for layer in probe.layers):
         is_one_stream = probe.seen[hook_name("resid_pre", 0)].ndim == 3
-        return dict.fromkeys(
-            ("edges", "mlp", *parts), "it uses post-norm" if is_one_stream else "it has several streams"
-        )
+        fault = "it uses post-norm" if is_one_stream else "it has several streams"
+        return dict.fromkeys(("edges", "mlp", *parts), fault)
     faults: dict[str, str | None] = {"edges": probe.fault("edges")}
     if probe.layers and view.adapter.bare_final_norm.rescales and probe.reads_the_bare_stream():
         return faults | dict.fromkeys(("mlp", *parts), "it uses post-norm, on what each layer writes")

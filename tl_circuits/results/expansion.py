@@ -118,13 +118,10 @@ class Expansion(Result):
             raise refuse("their terms", "Use models of one shape, and the same max_order and grouping.")
         check_shapes(self.tensor, other.tensor)
         check_same_positions(self.chosen_positions, other.chosen_positions)
+        ours, theirs = self.direct_effects, other.direct_effects
         by_head = None
-        if (
-            self.direct_effects is not None
-            and other.direct_effects is not None
-            and self.direct_effects[0] == other.direct_effects[0]
-        ):
-            by_head = self.direct_effects[0], difference("terms", self.direct_effects[1], other.direct_effects[1])
+        if ours is not None and theirs is not None and ours[0] == theirs[0]:
+            by_head = ours[0], difference("terms", ours[1], theirs[1])
         return {"direct_effects": by_head, "notes": token_notes(self.ids, other.ids)}
 
     def _at(self, counted: Tensor, conventions: dict[str, Any]) -> "Expansion":

@@ -131,17 +131,23 @@ class Adapter(ABC):
             gain = gain + 1
         return replace(self._bare_norm(module), gain=gain, bias=bias)
 
+    def _final_norm_module(self) -> Any:
+        return getattr(self.model, "ln_final", None)
+
+    def _mixer_norm_module(self, layer: int) -> Any:
+        return first_attribute(self.model.blocks[layer], "ln1", "norm")
+
     @property
     def bare_final_norm(self) -> Norm:
-        return self._bare_norm(getattr(self.model, "ln_final", None))
+        return self._bare_norm(self._final_norm_module())
 
     @property
     def bare_first_norm(self) -> Norm:
-        return self._bare_norm(first_attribute(self.model.blocks[0], "ln1", "norm"))
+        return self._bare_norm(self._mixer_norm_module(0))
 
     @cached_property
     def final_norm(self) -> Norm:
-        return self.norm(getattr(self.model, "ln_final", None))
+        return self.norm(self._final_norm_module())
 
     @cached_property
     def first_norm(self) -> Norm:
@@ -210,7 +216,7 @@ class Adapter(ABC):
         )
 
     def mixer_norm(self, layer: int) -> Norm:
-        return self.norm(first_attribute(self.model.blocks[layer], "ln1", "norm"))
+        return self.norm(self._mixer_norm_module(layer))
 
     def mlp_norm(self, layer: int) -> Norm:
         return self.norm(first_attribute(self.model.blocks[layer], "ln2", "ln1"))  # Parallel blocks may share one.
